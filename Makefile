@@ -1,0 +1,29 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: run test lint
+
+run: .venv/.run
+	$(BIN)/duplex serve $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/.torch:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install '$(TORCH)'
+	touch $@
+
+.venv/.run: .venv/.torch pyproject.toml
+	$(BIN)/pip install '$(TORCH)' -e .
+	touch $@
+
+.venv/.dev: .venv/.torch pyproject.toml
+	$(BIN)/pip install '$(TORCH)' -e '.[dev]'
+	touch $@
