@@ -1,0 +1,200 @@
+"""The settings of a session and of an engine, and the checks on them."""
+
+import dataclasses
+import difflib
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from duplex.errors import DuplexError
+
+MAX_TEXT_CHARS = 20_000
+MAX_VOICE_BYTES = 12 * 2**20
+
+Mode = Literal["duplex", "turn"]
+
+
+@dataclass(frozen=True)
+class SessionOptions:
+    """None leaves the choice to the model, or to the mode."""
+
+    prompt: str | None = None
+    voice: str | bytes | None = None  # a name, or the contents of a clip or a .pt file
+    mode: Mode | None = None
+    endpointing: Literal["vad", "manual"] = "vad"
+    auto_respond: bool = True
+    greeting: bool | str = False
+    barge_in: bool | None = None
+    barge_in_ms: int = 480
+    silence_ms: int = 480
+    max_turn_ms: int = 60_000
+    max_lag_ms: int = 2000
+    input_rate: int = 24_000
+    output_rate: int = 24_000
+    realtime: bool = True
+    seed: int | None = None
+    greedy: bool = False
+    text_temperature: float = 0.7
+    text_top_k: int = 25
+    audio_temperature: float = 0.8
+    audio_top_k: int = 250
+
+    def resolved(self, default_mode: Mode) -> "SessionOptions":
+        """These options with `mode` and `barge_in` decided."""
+        mode = self.mode or ("turn" if self.endpointing == "manual" else default_mode)
+        if mode == "duplex" and self.endpointing == "manual":
+            raise DuplexError("invalid_option", 'endpointing="manual" needs mode="turn".')
+        barge_in = mode == "turn" if self.barge_in is None else self.barge_in
+        return dataclasses.replace(self, mode=mode, barge_in=barge_in)
+
+
+UPDATABLE = (
+    *("prompt", "voice", "endpointing", "auto_respond", "barge_in", "barge_in_ms"),
+    *("silence_ms", "max_turn_ms", "max_lag_ms"),
+)
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    device: str | None = None
+    dtype: Literal["float32", "bfloat16"] | None = None
+    max_sessions: int | None = None
+    window: Literal["pinned", "sliding"] = "pinned"
+    cache_gb: float | None = None
+    host_cache_gb: float | None = None
+    detector: Literal["silero", "energy"] | None = None
+    voices: Path | None = None
+    tokenizer: Path | None = None
+    lm_weights: Path | None = None
+    mimi_weights: Path | None = None
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What an option accepts, and how to say so."""
+
+    wanted: str
+    accepts: Callable[[Any], bool]
+    convert: Callable[[Any], Any] = lambda value: value
+
+
+def _integer(low: int, high: int) -> Rule:
+    def accepts(value: Any) -> bool:
+        return isinstance(value, numbers.Integral) and not isinstance(value, bool) and low <= int(value) <= high
+
+    return Rule(f"a whole number from {low} to {high}", accepts, int)
+
+
+def _number(low: float, high: float) -> Rule:
+    def accepts(value: Any) -> bool:
+        return isinstance(value, numbers.Real) and not (isinstance(value, bool) or value < low) and value <= high
+
+    return Rule(f"a number from {low:g} to {high:g}", accepts, float)
+
+
+def _choice(*choices: str) -> Rule:
+    return Rule(" or ".join(map(repr, choices)), lambda value: isinstance(value, str) and value in choices)
+
+
+def is_text(value: Any) -> bool:
+    """JSON can carry half of a surrogate pair, which no tokenizer or encoder takes."""
+    return isinstance(value, str) and len(value) <= MAX_TEXT_CHARS and not any("\ud800" <= c <= "\udfff" for c in value)
+
+
+def _is_voice(value: Any) -> bool:
+    return is_text(value) or isinstance(value, os.PathLike | bytes)
+
+
+def _read_voice(voice: str | bytes | os.PathLike[str]) -> str | bytes:
+    """Only a Path opens a file, so a name that came from a caller can never read one."""
+    if isinstance(path := voice, os.PathLike):
+        try:
+            with open(path, "rb") as file:
+                voice = file.read(MAX_VOICE_BYTES + 1)
+        except OSError as error:
+            raise DuplexError("invalid_voice", f"Cannot read the voice file {path}: {error.strerror}.") from None
+    assert isinstance(voice, str | bytes)
+    if len(voice) > MAX_VOICE_BYTES:
+        raise DuplexError("invalid_voice", f"The voice file is over {MAX_VOICE_BYTES >> 20} MiB. Use a shorter clip.")
+    return voice
+
+
+_FLAG = Rule("True or False", lambda value: isinstance(value, bool))
+_TEXT = Rule(f"text of at most {MAX_TEXT_CHARS} characters", is_text)
+_PATH = Rule("a path", lambda value: isinstance(value, str | os.PathLike), lambda value: Path(value).expanduser())
+
+_SESSION_RULES = {
+    "prompt": _TEXT,
+    "voice": Rule("a voice's name, a pathlib.Path, or a file's bytes", _is_voice, _read_voice),
+    "mode": _choice("duplex", "turn"),
+    "endpointing": _choice("vad", "manual"),
+    "auto_respond": _FLAG,
+    "greeting": Rule(f"True, False or {_TEXT.wanted}", lambda value: isinstance(value, bool) or is_text(value)),
+    "barge_in": _FLAG,
+    "barge_in_ms": _integer(0, 10_000),
+    "silence_ms": _integer(80, 30_000),
+    "max_turn_ms": _integer(160, 3_600_000),
+    "max_lag_ms": _integer(240, 10_000),
+    "input_rate": _integer(8000, 192_000),
+    "output_rate": _integer(8000, 192_000),
+    "realtime": _FLAG,
+    "seed": _integer(0, 2**64 - 1),
+    "greedy": _FLAG,
+    "text_temperature": _number(0, 100),
+    "text_top_k": _integer(0, 2**31 - 1),
+    "audio_temperature": _number(0, 100),
+    "audio_top_k": _integer(0, 2**31 - 1),
+}
+
+_ENGINE_RULES = {
+    "device": Rule('"cpu", "cuda" or "cuda:N"', lambda value: str(value).split(":")[0] in ("cpu", "cuda"), str),
+    "dtype": _choice("float32", "bfloat16"),
+    "max_sessions": _integer(1, 4096),
+    "window": _choice("pinned", "sliding"),
+    "cache_gb": _number(0, 100_000),
+    "host_cache_gb": _number(0, 100_000),
+    "detector": _choice("silero", "energy"),
+    "voices": _PATH,
+    "tokenizer": _PATH,
+    "lm_weights": _PATH,
+    "mimi_weights": _PATH,
+}
+
+
+def _checked(given: Mapping[str, Any], rules: Mapping[str, Rule]) -> dict[str, Any]:
+    """`given` without its Nones, which stand for defaults."""
+    checked = {}
+    for name, value in given.items():
+        if name not in rules:
+            near = difflib.get_close_matches(name[:80], rules, n=1)
+            hint = f"Did you mean {near[0]!r}?" if near else f"The options are: {', '.join(rules)}."
+            raise DuplexError("invalid_option", f"Unknown option {name[:80]!r}. {hint}")
+        if value is None:
+            continue
+        if not rules[name].accepts(value):
+            # Text is left out of the message: it may be a prompt, and messages reach logs.
+            shown = "" if isinstance(value, str) and len(value) > 20 else f", not {value!r:.40}"
+            raise DuplexError("invalid_option", f"{name} must be {rules[name].wanted}{shown}.")
+        checked[name] = rules[name].convert(value)
+    return checked
+
+
+def check_session_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    return _checked(given, _SESSION_RULES)
+
+
+def check_update(given: Mapping[str, Any]) -> dict[str, Any]:
+    changes = check_session_options(given)
+    for name in changes:
+        if name not in UPDATABLE:
+            raise DuplexError(
+                "invalid_option", f"{name} cannot change during a call. These can: {', '.join(UPDATABLE)}."
+            )
+    return changes
+
+
+def engine_options(given: Mapping[str, Any]) -> EngineOptions:
+    return EngineOptions(**_checked(given, _ENGINE_RULES))

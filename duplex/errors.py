@@ -1,0 +1,18 @@
+"""The one exception that Duplex raises on purpose."""
+
+
+class DuplexError(Exception):
+    """Something that the caller can act on.
+
+    `code` is stable and meant for programs. `message` is one line for people.
+    `retry_after` is the number of seconds to wait when a server is full, and otherwise None.
+    """
+
+    def __init__(self, code: str, message: str, retry_after: float | None = None) -> None:
+        super().__init__(code, message, retry_after)
+        self.code = code
+        self.message = message
+        self.retry_after = retry_after
+
+    def __str__(self) -> str:
+        return self.message

@@ -1,0 +1,25 @@
+"""The unit of everything: one 80 ms frame of mono audio."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+SAMPLE_RATE = 24_000
+FRAME_SAMPLES = 1920
+FRAME_MS = 80
+FRAME_S = FRAME_MS / 1000
+
+Pcm = NDArray[np.float32]
+Tokens = NDArray[np.int64]
+
+SILENT_FRAME: Pcm = np.zeros(FRAME_SAMPLES, np.float32)
+SILENT_FRAME.flags.writeable = False
+
+
+def frames_in(ms: int) -> int:
+    """How many frames it takes to cover `ms`."""
+    return -(-ms // FRAME_MS)
+
+
+def level(pcm: Pcm) -> float:
+    """Root mean square."""
+    return float(np.sqrt(pcm.dot(pcm) / max(len(pcm), 1)))

@@ -1,0 +1,92 @@
+"""Paged attention in plain PyTorch: the definition of the operator, and its CPU body."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from duplex.cache.pages import PAGE, pages_for
+from duplex.frames import Tokens
+
+
+class Run(NamedTuple):
+    """Keys at consecutive positions that also lie in consecutive slots."""
+
+    position: int
+    slots: slice
+    pinned: bool  # scored with the pinned query
+
+
+def paged_attention(
+    queries: Tensor,  # [tokens, heads, head_dim], turned to their true positions
+    pinned_queries: Tensor,  # the same, turned to min(position, context - 1)
+    keys: Tensor,  # [heads, slots, head_dim]
+    values: Tensor,
+    key_scales: Tensor | None,  # [heads, slots]
+    value_scales: Tensor | None,
+    tables: Tensor,  # [sequences, width]
+    spans: Tensor,  # [sequences, 5]: first token, tokens, first position, pinned positions, skipped pages
+    context: int,
+    longest: int,  # the most tokens in any span
+) -> Tensor:
+    """In one softmax, each query sees the pinned keys and the `context - pinned` newest of the others."""
+    output = torch.empty_like(queries, memory_format=torch.contiguous_format)
+    for table, (start, count, position, pinned, skipped) in zip(tables.cpu().numpy(), spans.tolist(), strict=True):
+        tokens, end = slice(start, start + count), position + count
+        if end <= context:  # nothing has left the window, so this is ordinary causal attention
+            runs = _runs(table, 0, end, 0, 0, pinned=False)
+        else:
+            oldest = max(pinned, position - (context - pinned) + 1)
+            runs = _runs(table, 0, min(pinned, end), 0, 0, pinned=True)
+            runs += _runs(table, oldest, end, pages_for(pinned), skipped, pinned=False)
+        visible = _visible(runs, position, end, pinned, context, queries.device) if count > 1 else None
+
+        query = queries[tokens].transpose(0, 1)  # [heads, count, head_dim]
+        run_keys = [_read(keys, key_scales, run.slots, queries.dtype) for run in runs]
+        run_values = [_read(values, value_scales, run.slots, queries.dtype) for run in runs]
+        if len(runs) == 1 and not runs[0].pinned:
+            mixed = F.scaled_dot_product_attention(query[None], run_keys[0][None], run_values[0][None], visible)[0]
+        else:
+            pinned_query = pinned_queries[tokens].transpose(0, 1)
+            run_queries = [pinned_query if run.pinned else query for run in runs]
+            mixed = _attend_runs(run_queries, run_keys, run_values, visible)
+        output[tokens] = mixed.transpose(0, 1)
+    return output
+
+
+def _runs(table: Tokens, start: int, end: int, pinned_pages: int, skipped: int, *, pinned: bool) -> list[Run]:
+    if start >= end:
+        return []
+    logical = np.arange(start // PAGE, pages_for(end))
+    shifts = (table[np.where(logical < pinned_pages, logical, logical - skipped)] - logical) * PAGE  # slot - position
+    firsts = [0, *(np.flatnonzero(shifts[1:] != shifts[:-1]) + 1).tolist()]
+    edges = [start, *(int(logical[i]) * PAGE for i in firsts[1:]), end]
+    return [
+        Run(low, slice(low + shift, high + shift), pinned)
+        for low, high, shift in zip(edges, edges[1:], shifts[firsts].tolist(), strict=False)
+    ]
+
+
+def _visible(runs: list[Run], start: int, end: int, pinned: int, context: int, device: torch.device) -> Tensor:
+    """[queries, keys]"""
+    key_positions = torch.cat([torch.arange(run.slots.stop - run.slots.start) + run.position for run in runs])
+    distance = torch.arange(start, end)[:, None] - key_positions
+    return ((distance >= 0) & ((key_positions < pinned) | (distance < context - pinned))).to(device)
+
+
+def _read(cache: Tensor, scales: Tensor | None, slots: slice, dtype: torch.dtype) -> Tensor:
+    return cache[:, slots] if scales is None else (cache[:, slots] * scales[:, slots, None]).to(dtype)
+
+
+def _attend_runs(queries: list[Tensor], keys: list[Tensor], values: list[Tensor], visible: Tensor | None) -> Tensor:
+    scores = torch.cat([torch.bmm(q, k.mT) for q, k in zip(queries, keys, strict=True)], -1).float()
+    scores *= keys[0].shape[-1] ** -0.5
+    if visible is not None:
+        scores.masked_fill_(~visible, -torch.inf)
+    weights = scores.softmax(-1).to(queries[0].dtype).split([k.shape[1] for k in keys], -1)
+    mixed = torch.bmm(weights[0], values[0])
+    for weight, value in zip(weights[1:], values[1:], strict=True):
+        mixed.baddbmm_(weight, value)
+    return mixed

@@ -1,0 +1,74 @@
+"""The small operations around the matrix products, in plain PyTorch. The CPU runs these."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+NORM_EPSILON = 1e-8
+
+
+def add_norm(x: Tensor, delta: Tensor, alpha: Tensor) -> Tensor:
+    """Add `delta` to the residual stream `x` in place, and return the RMS norm of the sum."""
+    wide = x.add_(delta).float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True).add_(NORM_EPSILON))).mul_(alpha).to(x.dtype)
+
+
+def gate(x: Tensor) -> Tensor:
+    """[tokens, 2 * hidden] -> [tokens, hidden]"""
+    a, b = x.chunk(2, -1)
+    return F.silu(a).mul_(b)
+
+
+def embed_sum(table: Tensor, tokens: Tensor, offsets: Tensor) -> Tensor:
+    """Sum one row of `table` per stream. Stream k's rows start at `offsets[k]`, and token -1 adds nothing."""
+    rows = F.embedding(tokens.clamp(min=0) + offsets, table)  # [tokens, streams, dim]
+    return (rows * (tokens >= 0)[..., None]).sum(1)
+
+
+def rope_write(
+    qkv: Tensor,  # [tokens, 3, heads, head_dim]
+    turns: Tensor,  # [tokens, 2, head_dim / 2, 2]: cosine and sine for the true position, then for the pinned one
+    slots: Tensor,  # [tokens]
+    keys: Tensor,
+    values: Tensor,
+    key_scales: Tensor | None,
+    value_scales: Tensor | None,
+) -> Tensor:
+    """Turn and cache the keys, cache the values, and return both turned queries: [2, tokens, heads, head_dim]."""
+    pairs = torch.view_as_complex(qkv[:, :2].float().unflatten(-1, (-1, 2)))  # [tokens, 2, heads, head_dim / 2]
+    turn = torch.view_as_complex(turns).transpose(0, 1)[:, :, None]  # [2, tokens, 1, head_dim / 2]
+    _write(keys, key_scales, slots, torch.view_as_real(pairs[:, 1] * turn[0]).flatten(-2))
+    _write(values, value_scales, slots, qkv[:, 2])
+    return torch.view_as_real(pairs[:, 0] * turn).flatten(-2).to(qkv.dtype).contiguous()
+
+
+def _write(cache: Tensor, scales: Tensor | None, slots: Tensor, rows: Tensor) -> None:
+    rows = rows.transpose(0, 1)  # [heads, tokens, head_dim]
+    if scales is not None:
+        scale = rows.float().abs().amax(-1).clamp(min=1e-12) / 127
+        scales[:, slots] = scale
+        rows = (rows / scale[..., None] + 0.5).floor()
+    cache[:, slots] = rows.to(cache.dtype)
+
+
+def depth_attention(qkv: Tensor, cache: Tensor, step: int) -> Tensor:
+    """Attend over one frame's steps. qkv: [batch, 3, heads, head_dim]; cache: [batch, 2, heads, steps, head_dim]."""
+    cache[:, :, :, step] = qkv[:, 1:]
+    if step == 0:
+        return qkv[:, 2].clone(memory_format=torch.contiguous_format)
+    keys, values = cache[:, :, :, : step + 1].unbind(1)
+    return F.scaled_dot_product_attention(qkv[:, 0, :, None], keys, values)[:, :, 0].contiguous()
+
+
+def sample(logits: Tensor, temperature: Tensor, top_k: Tensor, uniform: Tensor) -> Tensor:
+    """Pick a token per row from its `top_k` best, at its own temperature (0 is greedy).
+
+    The draw is the point `uniform` on the cumulative distribution, so rows share no random state.
+    """
+    logits = logits.float()
+    best, argmax = logits.max(-1, keepdim=True)
+    threshold = logits.sort(descending=True).values.gather(1, top_k[:, None] - 1)
+    weights = ((logits - best) / temperature.clamp(min=1e-6)[:, None]).exp() * (logits >= threshold)
+    cumulative = weights.cumsum(-1)
+    drawn = (cumulative <= cumulative[:, -1:] * uniform[:, None]).sum(-1).clamp(max=logits.shape[1] - 1)
+    return torch.where(temperature > 0, drawn, argmax[:, 0])

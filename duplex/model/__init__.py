@@ -1,0 +1,1 @@
+"""The interface that the engine drives (`base`), and the models behind it."""

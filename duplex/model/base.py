@@ -1,0 +1,137 @@
+"""What the engine asks of a model."""
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from duplex.cache.pages import PageTable
+from duplex.config import Mode, SessionOptions
+from duplex.frames import Pcm
+from duplex.scheduler.costs import Costs
+from duplex.scheduler.job import Capacity, Move
+
+
+class Directive(enum.Enum):
+    """What the agent does in the frame that a step begins. That frame is heard one step later."""
+
+    FREE = enum.auto()  # whatever the model likes
+    HOLD = enum.auto()  # stay silent
+    START = enum.auto()  # begin a word
+    SAY = enum.auto()  # speak the stream's script and nothing else
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    device: str = "cpu"
+    path: str = "plain"  # how a step is computed
+    voices: tuple[str, ...] = ()
+    modes: tuple[Mode, ...] = ("duplex", "turn")  # the first is the default
+    takes_prompt: bool = True
+    notice: str | None = None  # something that the operator should know
+
+
+@dataclass(frozen=True)
+class Output:
+    """One frame of the agent."""
+
+    pcm: Pcm
+    text: str = ""  # whole characters, for people
+    piece: str = "PAD"  # the text token, for files
+    finished: bool = False  # for a model that knows when its turn is over
+
+    @property
+    def has_word(self) -> bool:
+        return self.piece not in ("PAD", "EPAD")
+
+
+class Stream(ABC):
+    """One call's state inside a model."""
+
+    pinned = 0  # positions that stay in view for the whole call
+    prefix_keys: Sequence[bytes] = ()  # one for each leading page that other calls may share
+
+    @property
+    @abstractmethod
+    def unread(self) -> int:
+        """Frames that prefill must put in the cache before the next step."""
+
+    @property
+    @abstractmethod
+    def unsaid(self) -> int:
+        """Roughly how many characters of the script are left. Zero when it has all been said."""
+
+    @abstractmethod
+    def skip(self, count: int) -> None:
+        """Pass over unread frames that the prefix cache already holds."""
+
+    @abstractmethod
+    def say(self, text: str, final: bool) -> None:
+        """Add to the script. Until `final`, the last word may be incomplete."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Drop the script, and whatever was chosen but has not been output yet."""
+
+    @abstractmethod
+    def restart(self, persona: Any, forget: int) -> None:
+        """Start from an empty cache: `persona`, then the recent conversation less its last `forget` frames."""
+
+
+S = TypeVar("S", bound=Stream)
+
+
+@dataclass(frozen=True)
+class Row(Generic[S]):
+    """One call's part in a step."""
+
+    stream: S
+    table: PageTable
+    pcm: Pcm | None  # None for the step that opens a `duplex` call, before any input
+    directive: Directive = Directive.FREE
+
+
+@dataclass(frozen=True)
+class Span(Generic[S]):
+    """One call's part in a prefill pass: its next `count` unread frames."""
+
+    stream: S
+    table: PageTable
+    count: int
+
+
+class Model(ABC, Generic[S]):
+    """`prepare` may run on any thread. The rest runs on the worker, and returns when the device is done.
+
+    The scheduler gives each table its pages beforehand. `step` and `prefill` advance its length.
+    """
+
+    info: ModelInfo
+    capacity: Capacity
+    costs: Costs
+
+    @abstractmethod
+    def prepare(self, prompt: str | None, voice: str | bytes | None) -> Any:
+        """Turn a prompt and a voice into a persona, or raise DuplexError."""
+
+    @abstractmethod
+    def open(self, persona: Any, options: SessionOptions, slot: int) -> S:
+        """Begin a call. `slot`, from 1 to `capacity.sessions`, is its own until it ends."""
+
+    @abstractmethod
+    def step(self, rows: Sequence[Row[S]]) -> list[Output | Exception]:
+        """Take a frame from each row and give one back, or that row's own failure."""
+
+    @abstractmethod
+    def listen(self, heard: Sequence[tuple[S, Pcm]]) -> None:
+        """Add whole frames of user audio, with the agent held, to each stream's unread frames."""
+
+    @abstractmethod
+    def prefill(self, spans: Sequence[Span[S]]) -> None:
+        """Put unread frames in the cache."""
+
+    @abstractmethod
+    def move(self, moves: Sequence[Move]) -> None:
+        """Copy pages to and from host memory, in order."""

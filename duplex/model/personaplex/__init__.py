@@ -1,0 +1,1 @@
+"""PersonaPlex and Moshi, which share an architecture."""

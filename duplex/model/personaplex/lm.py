@@ -1,0 +1,107 @@
+"""The language model: a temporal transformer across frames, and a depth transformer within one."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from duplex.cache.store import LayerCache
+from duplex.kernels.ops import Kernels
+from duplex.model.personaplex.attention import Placement, RotaryAttention
+from duplex.model.personaplex.geometry import Geometry
+from duplex.model.personaplex.weights import Weights
+from duplex.prefill.columns import CARD, CODES
+
+Linear = Callable[[Tensor], Tensor]
+
+
+def linear(weight: Tensor) -> Linear:
+    return lambda x: F.linear(x, weight)
+
+
+class Layer(NamedTuple):
+    norm1: Tensor
+    qkv: Linear
+    out: Linear
+    norm2: Tensor
+    widen: Linear
+    narrow: Linear
+
+    def feed_forward(self, ops: Kernels, x: Tensor, attended: Tensor) -> Tensor:
+        """Add attention's result to `x`, and return what the feed-forward block adds next."""
+        return self.narrow(ops.gate(self.widen(ops.add_norm(x, self.out(attended), self.norm2))))
+
+
+class Temporal:
+    def __init__(self, geometry: Geometry, weights: Weights) -> None:
+        self._attention = RotaryAttention(geometry.temporal, weights.device)
+        tables = [weights["text_emb.weight"], *(weights[f"emb.{k}.weight"] for k in range(2 * CODES))]
+        self._embeddings = torch.cat(tables)
+        del tables
+        offsets = [0, *(geometry.text_card + 1 + k * (CARD + 1) for k in range(2 * CODES))]
+        self._offsets = torch.tensor(offsets, device=weights.device)
+        self._layers = [
+            Layer(
+                weights[f"{name}.norm1.alpha"].flatten(),
+                linear(weights[f"{name}.self_attn.in_proj_weight"]),
+                linear(weights[f"{name}.self_attn.out_proj.weight"]),
+                weights[f"{name}.norm2.alpha"].flatten(),
+                linear(weights[f"{name}.gating.linear_in.weight"]),
+                linear(weights[f"{name}.gating.linear_out.weight"]),
+            )
+            for name in (f"transformer.layers.{i}" for i in range(geometry.temporal.layers))
+        ]
+        self._out_norm = weights["out_norm.alpha"].flatten()
+        self.text_logits = linear(weights["text_linear.weight"])
+
+    def embed(self, ops: Kernels, columns: Tensor) -> Tensor:
+        """[tokens, 17] -> [tokens, dim]"""
+        return ops.embed_sum(self._embeddings, columns, self._offsets)
+
+    def __call__(
+        self, ops: Kernels, inputs: Tensor, place: Placement, caches: Sequence[LayerCache], cache_only: bool = False
+    ) -> Tensor:
+        """[tokens, dim] -> [tokens, dim]. `cache_only` stops at the last keys and values, with no useful result."""
+        turns = self._attention.turns(place.positions)
+        x, delta = torch.zeros_like(inputs), inputs  # each norm first adds the previous block's result
+        for layer, cache in zip(self._layers, caches, strict=True):
+            queries = self._attention.write(ops, layer.qkv(ops.add_norm(x, delta, layer.norm1)), turns, place, cache)
+            if cache_only and layer is self._layers[-1]:
+                return x
+            delta = layer.feed_forward(ops, x, self._attention.read(ops, queries, place, cache))
+        return ops.add_norm(x, delta, self._out_norm)
+
+
+class Depth:
+    """Eight steps, each with its own weights, that choose the agent's codes in order."""
+
+    def __init__(self, geometry: Geometry, weights: Weights) -> None:
+        self._stack = geometry.depth
+        self._inputs = linear(torch.cat([weights[f"depformer_in.{step}.weight"] for step in range(CODES)]))
+        self._embeddings = [weights["depformer_text_emb.weight"]]
+        self._embeddings += [weights[f"depformer_emb.{step}.weight"] for step in range(CODES - 1)]
+        self._heads = [linear(weights[f"linears.{step}.weight"]) for step in range(CODES)]
+        self._steps: list[list[Layer]] = [[] for _ in range(CODES)]
+        for name in (f"depformer.layers.{i}" for i in range(geometry.depth.layers)):
+            norm1, norm2 = weights[f"{name}.norm1.alpha"].flatten(), weights[f"{name}.norm2.alpha"].flatten()
+            qkv = weights[f"{name}.self_attn.in_proj_weight"].chunk(CODES)
+            out = weights[f"{name}.self_attn.out_proj.weight"].chunk(CODES)
+            for step, layers in enumerate(self._steps):
+                widen = linear(weights[f"{name}.gating.{step}.linear_in.weight"])
+                narrow = linear(weights[f"{name}.gating.{step}.linear_out.weight"])
+                layers.append(Layer(norm1, linear(qkv[step]), linear(out[step]), norm2, widen, narrow))
+
+    def __call__(self, ops: Kernels, hidden: Tensor, text: Tensor, choose: Callable[[int, Tensor], Tensor]) -> None:
+        """`choose(step, logits)` returns the token that the next step sees."""
+        batch, stack = len(hidden), self._stack
+        inputs = self._inputs(hidden).view(batch, CODES, -1).transpose(0, 1).contiguous()  # [steps, batch, dim]
+        caches = hidden.new_empty(stack.layers, batch, 2, stack.heads, CODES, stack.head_dim).unbind()
+        token = text
+        for step, layers in enumerate(self._steps):
+            x, delta = inputs[step], F.embedding(token, self._embeddings[step])
+            for layer, cache in zip(layers, caches, strict=True):
+                qkv = layer.qkv(ops.add_norm(x, delta, layer.norm1)).view(batch, 3, stack.heads, -1)
+                delta = layer.feed_forward(ops, x, ops.depth_attention(qkv, cache, step).view(batch, -1))
+            token = choose(step, self._heads[step](x + delta))

@@ -1,0 +1,196 @@
+"""Mimi, the audio codec: streaming, batched, and float32 throughout."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from duplex.cache.pages import PAGE, pages_for
+from duplex.cache.store import PageStore
+from duplex.kernels.ops import Kernels
+from duplex.model.personaplex.attention import Placement, RotaryAttention
+from duplex.model.personaplex.conv import Carry, Residual, causal_conv, load_conv, load_transposed
+from duplex.model.personaplex.geometry import MimiGeometry, Stack
+from duplex.model.personaplex.shapes import DECODER_BLOCKS, ENCODER_BLOCKS
+from duplex.model.personaplex.weights import Weights
+from duplex.prefill.columns import CARD, CODES
+
+STEPS = 2  # transformer steps in a frame
+SCRATCH_SLOT = 0  # for padding rows, and for rows that must leave their own state alone
+
+
+def ring_pages(stack: Stack, max_frames: int) -> int:
+    return pages_for(stack.context + STEPS * max_frames) + 1
+
+
+class CodecState:
+    """One direction's memory for `slots` streams that each advance at most `max_frames` at a time.
+
+    A slot needs no reset: a stream that is at frame 0 ignores what it finds there.
+    """
+
+    def __init__(self, stack: Stack, carried: int, slots: int, max_frames: int, device: torch.device) -> None:
+        self.ring = ring_pages(stack, max_frames)
+        self.kept = torch.zeros(slots, carried, device=device)
+        self.store = PageStore(stack.layers, stack.heads, stack.head_dim, slots * self.ring, torch.float32, device)
+
+
+class Cursor(NamedTuple):
+    """Which stream each row continues."""
+
+    state: CodecState
+    slots: Tensor  # [batch]
+    frames: Tensor  # [batch], how many frames each stream has been through
+
+    def carry(self) -> Carry:
+        return Carry(self.state.kept[self.slots], self.frames == 0)
+
+    def keep(self, carry: Carry) -> None:
+        self.state.kept[self.slots] = carry.kept()
+
+    def place(self, steps: int, context: int) -> Placement:
+        """Each slot owns a ring of pages, so its table follows from its position."""
+        ring, device = self.state.ring, self.slots.device
+        first, base = self.frames * STEPS, self.slots[:, None] * ring
+        skipped = (first - context + 1).clamp(min=0) // PAGE
+        positions = first[:, None] + torch.arange(steps, device=device)
+        tables = base + (skipped[:, None] + torch.arange(ring, device=device)) % ring
+        starts = torch.arange(len(first), device=device) * steps
+        spans = torch.stack([starts, torch.full_like(first, steps), first, torch.zeros_like(first), skipped], 1)
+        return Placement(positions.flatten(), (base * PAGE + positions % (ring * PAGE)).flatten(), tables, spans, steps)
+
+
+class CodecLayer:
+    def __init__(self, weights: Weights, name: str) -> None:
+        self.norm1 = weights[f"{name}.norm1.weight"], weights[f"{name}.norm1.bias"]
+        self.norm2 = weights[f"{name}.norm2.weight"], weights[f"{name}.norm2.bias"]
+        self.qkv, self.widen = weights[f"{name}.self_attn.in_proj_weight"], weights[f"{name}.linear1.weight"]
+        # The layer scales are folded into the products that they follow.
+        self.out = weights[f"{name}.self_attn.out_proj.weight"] * weights[f"{name}.layer_scale_1.scale"][:, None]
+        self.narrow = weights[f"{name}.linear2.weight"] * weights[f"{name}.layer_scale_2.scale"][:, None]
+
+
+class CodecTransformer:
+    def __init__(self, stack: Stack, weights: Weights, side: str) -> None:
+        self._stack = stack
+        self._attention = RotaryAttention(stack, weights.device)
+        self._layers = [CodecLayer(weights, f"{side}_transformer.transformer.layers.{i}") for i in range(stack.layers)]
+
+    def __call__(self, ops: Kernels, x: Tensor, cursor: Cursor) -> Tensor:
+        batch, steps, dim = x.shape
+        place = cursor.place(steps, self._stack.context)
+        turns = self._attention.turns(place.positions)
+        x = x.reshape(-1, dim)
+        for layer, cache in zip(self._layers, cursor.state.store.layers, strict=True):
+            qkv = F.linear(F.layer_norm(x, (dim,), *layer.norm1), layer.qkv)
+            attended = self._attention.read(ops, self._attention.write(ops, qkv, turns, place, cache), place, cache)
+            x = x + F.linear(attended, layer.out)
+            x = x + F.linear(F.gelu(F.linear(F.layer_norm(x, (dim,), *layer.norm2), layer.widen)), layer.narrow)
+        return x.view(batch, steps, dim)
+
+
+class Quantizer:
+    """Code 0 has its own projection of the latent. Codes 1-7 share another, each taking the last one's residual."""
+
+    def __init__(self, weights: Weights) -> None:
+        groups = ("quantizer.rvq_first", "quantizer.rvq_rest")
+        books = [
+            f"{groups[0]}.vq.layers.0._codebook",
+            *(f"{groups[1]}.vq.layers.{i}._codebook" for i in range(CODES - 1)),
+        ]
+        self._books = torch.stack(
+            [
+                weights[f"{book}.embedding_sum"] / weights[f"{book}.cluster_usage"].clamp(min=1e-5)[:, None]
+                for book in books
+            ]
+        )  # [codes, card, code_dim]
+        self._half_norms = self._books.square().sum(-1) / 2
+        self._offsets = torch.arange(CODES, device=weights.device) * CARD
+        self._into = torch.cat([weights[f"{group}.input_proj.weight"][..., 0] for group in groups])
+        self._out_of = torch.cat([weights[f"{group}.output_proj.weight"][..., 0] for group in groups], 1)
+
+    def encode(self, latents: Tensor) -> Tensor:
+        """[batch, frames, dim] -> [batch, frames, codes]"""
+        first, residual = F.linear(latents.flatten(0, 1), self._into).chunk(2, -1)
+        codes = [self._nearest(0, first), self._nearest(1, residual)]
+        for index in range(2, CODES):
+            residual = residual - F.embedding(codes[-1], self._books[index - 1])
+            codes.append(self._nearest(index, residual))
+        return torch.stack(codes, -1).view(*latents.shape[:2], CODES)
+
+    def _nearest(self, index: int, x: Tensor) -> Tensor:
+        return torch.addmm(self._half_norms[index], x, self._books[index].T, alpha=-1).argmin(-1)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        entries = F.embedding(codes + self._offsets, self._books.flatten(0, 1))  # [batch, frames, codes, code_dim]
+        return F.linear(torch.cat([entries[:, :, 0], entries[:, :, 1:].sum(2)], -1), self._out_of)
+
+
+class Encoder:
+    def __init__(self, stack: Stack, weights: Weights) -> None:
+        self._first, self._last = load_conv(weights, "encoder.model.0"), load_conv(weights, "encoder.model.14")
+        self._blocks = [
+            (Residual(weights, f"encoder.model.{i}"), load_conv(weights, f"encoder.model.{i + 2}", stride))
+            for i, stride in ENCODER_BLOCKS
+        ]
+        self._transformer = CodecTransformer(stack, weights, "encoder")
+        self._downsample = causal_conv(weights["downsample.conv.conv.conv.weight"], None, STEPS)
+        self.carried = self._first.carried + self._last.carried + self._downsample.carried
+        self.carried += sum(residual.carried + down.carried for residual, down in self._blocks)
+
+    def __call__(self, ops: Kernels, pcm: Tensor, cursor: Cursor) -> Tensor:
+        """[batch, frames * 1920] -> [batch, frames, dim]"""
+        carry = cursor.carry()
+        x = self._first(pcm[..., None], carry)
+        for residual, down in self._blocks:
+            x = down(F.elu_(residual(x, carry)), carry)
+        x = self._transformer(ops, self._last(F.elu_(x), carry), cursor)
+        latents = self._downsample(x, carry, repeat_first=True)
+        cursor.keep(carry)
+        return latents
+
+
+class Decoder:
+    def __init__(self, stack: Stack, weights: Weights) -> None:
+        taps = weights["upsample.convtr.convtr.convtr.weight"][:, 0].T.contiguous()  # depthwise: [2 * STEPS, dim]
+        self._now, self._before = taps.chunk(2)
+        self._transformer = CodecTransformer(stack, weights, "decoder")
+        self._first, self._last = load_conv(weights, "decoder.model.0"), load_conv(weights, "decoder.model.14")
+        self._blocks = [
+            (load_transposed(weights, f"decoder.model.{i}", stride), Residual(weights, f"decoder.model.{i + 1}"))
+            for i, stride in DECODER_BLOCKS
+        ]
+        self.carried = stack.dim + self._first.carried + self._last.carried
+        self.carried += sum(up.carried + residual.carried for up, residual in self._blocks)
+
+    def __call__(self, ops: Kernels, latents: Tensor, cursor: Cursor) -> Tensor:
+        """[batch, frames, dim] -> [batch, frames * 1920]"""
+        carry = cursor.carry()
+        x = carry.extend(latents, 1)[:, :, None]
+        x = (x[:, 1:] * self._now + x[:, :-1] * self._before).flatten(1, 2)
+        x = self._first(self._transformer(ops, x, cursor), carry)
+        for up, residual in self._blocks:
+            x = residual(up(F.elu_(x), carry), carry)
+        pcm = self._last(F.elu_(x), carry).flatten(1)
+        cursor.keep(carry)
+        return pcm
+
+
+class Mimi:
+    def __init__(self, geometry: MimiGeometry, weights: Weights) -> None:
+        self._stack, self._device = geometry.transformer, weights.device
+        self.encoder = Encoder(self._stack, weights)
+        self.decoder = Decoder(self._stack, weights)
+        self.quantizer = Quantizer(weights)
+
+    def state(self, side: Encoder | Decoder, slots: int, max_frames: int) -> CodecState:
+        return CodecState(self._stack, side.carried, slots, max_frames, self._device)
+
+    def encode(self, ops: Kernels, pcm: Tensor, cursor: Cursor) -> Tensor:
+        """[batch, frames * 1920] -> [batch, frames, codes]"""
+        return self.quantizer.encode(self.encoder(ops, pcm, cursor))
+
+    def decode(self, ops: Kernels, codes: Tensor, cursor: Cursor) -> Tensor:
+        """[batch, frames, codes] -> [batch, frames * 1920]"""
+        return self.decoder(ops, self.quantizer.decode(codes), cursor)

@@ -1,0 +1,180 @@
+"""PersonaPlex behind the model interface: moves calls' data to the device and back."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from duplex.config import SessionOptions
+from duplex.errors import DuplexError
+from duplex.frames import FRAME_SAMPLES, SILENT_FRAME, Pcm, Tokens
+from duplex.model.base import Model, ModelInfo, Output, Row, Span
+from duplex.model.personaplex.attention import Placement
+from duplex.model.personaplex.mimi import Cursor
+from duplex.model.personaplex.network import MAX_LISTEN_FRAMES, Memory, Network
+from duplex.model.personaplex.runner import HostInputs, Runner
+from duplex.model.personaplex.stream import PersonaPlexStream, uniforms
+from duplex.model.personaplex.text import Tokenizer
+from duplex.model.personaplex.voices import Loader, Voices
+from duplex.prefill.columns import SILENCE
+from duplex.prefill.persona import NO_PERSONA, NO_VOICE, Persona, build_persona, wrap_prompt
+from duplex.scheduler.job import Capacity, Move
+
+# The assistant role that PersonaPlex was trained on.
+DEFAULT_PROMPT = "You are a wise and friendly teacher. Answer questions or provide advice in a clear and engaging way."
+DEFAULT_VOICE = "NATF2"
+WARM_FRAMES = 4
+
+
+class PersonaPlex(Model[PersonaPlexStream]):
+    def __init__(
+        self,
+        name: str,
+        network: Network,
+        memory: Memory,
+        runner: Runner,
+        capacity: Capacity,
+        tokenizer: Tokenizer,
+        voices: dict[str, Loader],
+        pin: bool,
+    ) -> None:
+        self.network, self.memory, self.runner, self.capacity = network, memory, runner, capacity
+        self._tokenizer, self._pin = tokenizer, pin
+        self._voices = Voices(voices, network.geometry, self.encode_clip)
+        on_gpu = network.device.type == "cuda"
+        self._clip_stream = torch.cuda.Stream(network.device) if on_gpu else None
+        self.info = ModelInfo(
+            name, str(network.device), voices=self._voices.names, takes_prompt=network.geometry.takes_persona
+        )
+
+    def prepare(self, prompt: str | None, voice: str | bytes | None) -> Persona:
+        geometry, names = self.network.geometry, self._voices.names
+        if not geometry.takes_persona:
+            if voice:
+                raise DuplexError("unknown_voice", f"{self.info.name} has one fixed voice. Leave the voice out.")
+            return NO_PERSONA
+        if not voice and names:
+            voice = DEFAULT_VOICE if DEFAULT_VOICE in names else names[0]
+        ids = self._tokenizer.encode(wrap_prompt(DEFAULT_PROMPT if prompt is None else prompt))
+        persona = build_persona(self._voices.get(voice) if voice else NO_VOICE, ids)
+
+        context = geometry.temporal.context
+        most = context - context // 4  # a pinned persona must leave room for the conversation
+        if self._pin and len(persona.frames) > most:
+            raise DuplexError(
+                "prompt_too_long",
+                f"The voice and the prompt take {len(persona.frames)} frames, and at most {most} fit. "
+                f"Shorten the prompt ({len(ids)} tokens) or the voice clip.",
+            )
+        return persona
+
+    def open(self, persona: Persona, options: SessionOptions, slot: int) -> PersonaPlexStream:
+        return PersonaPlexStream(persona, options, slot, self.network.geometry, self._tokenizer, self._pin)
+
+    @torch.inference_mode()
+    def step(self, rows: Sequence[Row[PersonaPlexStream]]) -> list[Output | Exception]:
+        # With no persona there is no frame before the first input, so such a call opens with silence.
+        live = [row for row in rows if row.pcm is not None or not row.stream.tape.at_first_frame]
+
+        def fill(inputs: HostInputs) -> None:
+            for i, row in enumerate(live):
+                row.stream.fill(inputs, i, row)
+            seeds, frames = [row.stream.seed for row in live], [row.stream.tape.elapsed for row in live]
+            inputs.uniform[:, : len(live)] = uniforms(seeds, frames)
+
+        with self.on_device():
+            packed = list(self.runner.run(len(live), fill)) if live else []
+        outputs = {row.stream: row.stream.finish(row, result) for row, result in zip(live, packed, strict=True)}
+        return [outputs.get(row.stream) or Output(SILENT_FRAME.copy()) for row in rows]
+
+    @torch.inference_mode()
+    def listen(self, heard: Sequence[tuple[PersonaPlexStream, Pcm]]) -> None:
+        by_length = defaultdict(list)  # the convolutions take rows of one length
+        for stream, pcm in heard:
+            by_length[len(pcm)].append((stream, pcm))
+        for group in by_length.values():
+            streams, audio = [stream for stream, _ in group], np.stack([pcm for _, pcm in group])
+            for start in range(0, audio.shape[1], MAX_LISTEN_FRAMES * FRAME_SAMPLES):
+                self._listen(streams, audio[:, start : start + MAX_LISTEN_FRAMES * FRAME_SAMPLES])
+
+    def _listen(self, streams: list[PersonaPlexStream], audio: Pcm) -> None:
+        with self.on_device():
+            cursor = Cursor(self.memory.encoder, *self._upload([[s.slot, s.encoded] for s in streams]).T)
+            codes = self.network.mimi.encode(self.runner.ops, self._upload(audio), cursor).cpu().numpy()
+        for stream, own in zip(streams, codes, strict=True):
+            stream.tape.listen(own)
+            stream.encoded += len(own)
+            stream.decoder_is_behind = not stream.decoder_was_warmed
+
+    @torch.inference_mode()
+    def prefill(self, spans: Sequence[Span[PersonaPlexStream]]) -> None:
+        embedded, start = [], 0
+        for span in spans:
+            embeddings, position = span.stream.persona.embeddings, span.table.length
+            if embeddings is not None and position < len(embeddings):
+                embedded.append((start, embeddings[position : position + span.count].to(self.network.device)))
+            start += span.count
+        columns = np.concatenate([span.stream.tape.read(span.count) for span in spans])
+        with self.on_device():
+            self.network.prefill(self.runner.ops, self.memory, self._upload(columns), self.place(spans), embedded)
+            self._warm_decoders([span.stream for span in spans if span.stream.decoder_is_behind])
+            self._wait()
+        for span in spans:
+            span.table.length += span.count
+
+    def place(self, spans: Sequence[Span[PersonaPlexStream]]) -> Placement:
+        """Where packed spans go in the cache."""
+        tables = np.zeros((len(spans), max(len(span.table.pages) for span in spans)), np.int64)
+        descriptions, start = [], 0
+        for row, span in zip(tables, spans, strict=True):
+            row[: len(span.table.pages)] = span.table.pages
+            descriptions.append([start, span.count, span.table.length, span.table.pinned, span.table.skipped])
+            start += span.count
+        positions = np.concatenate([span.table.length + np.arange(span.count) for span in spans])
+        slots = np.concatenate([span.table.slots(span.count) for span in spans])
+        arrays = map(self._upload, (positions, slots, tables, descriptions))
+        return Placement(next(arrays), next(arrays), next(arrays), next(arrays), max(span.count for span in spans))
+
+    def _warm_decoders(self, streams: list[PersonaPlexStream]) -> None:
+        """Decode a little silence, so that a reply starts from quiet and not from the end of the last one."""
+        if not streams:
+            return
+        cursor = Cursor(self.memory.decoder, *self._upload([[s.slot, s.decoded] for s in streams]).T)
+        self.network.mimi.decode(
+            self.runner.ops, self._upload(np.tile(SILENCE, (len(streams), WARM_FRAMES, 1))), cursor
+        )
+        for stream in streams:
+            stream.decoded += WARM_FRAMES
+            stream.decoder_is_behind, stream.decoder_was_warmed = False, True
+
+    @torch.inference_mode()
+    def move(self, moves: Sequence[Move]) -> None:
+        with self.on_device():
+            for move in moves:
+                (self.memory.cache.park if move.to_host else self.memory.cache.restore)(move.page, move.host_page)
+            self._wait()
+
+    @torch.inference_mode()
+    def encode_clip(self, pcm: Pcm) -> Tokens:
+        """Whole frames of audio to codes in one pass, on a state and a CUDA stream that no call uses."""
+        mimi = self.network.mimi
+        with self.on_device(), self._clip_stream or contextlib.nullcontext():
+            state = mimi.state(mimi.encoder, slots=1, max_frames=len(pcm) // FRAME_SAMPLES)
+            cursor = Cursor(state, self._upload([0]), self._upload([0]))
+            return mimi.encode(self.runner.ops, self._upload(pcm[None]), cursor)[0].cpu().numpy()
+
+    def on_device(self) -> contextlib.AbstractContextManager[object]:
+        """Triton and graphs launch on the thread's current GPU, which need not be ours."""
+        device = self.network.device
+        return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+    def _upload(self, data: object) -> Tensor:
+        return torch.as_tensor(data, device=self.network.device)
+
+    def _wait(self) -> None:
+        """The scheduler times what it runs, so queued work must not spill into the next step's time."""
+        if self.network.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()

@@ -1,0 +1,111 @@
+"""Everything that runs on the device. Tensors in, tensors out, and no read by the host."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from duplex.cache.store import PageStore
+from duplex.kernels.ops import Kernels
+from duplex.model.personaplex.attention import Placement
+from duplex.model.personaplex.geometry import Geometry
+from duplex.model.personaplex.lm import Depth, Temporal
+from duplex.model.personaplex.mimi import CodecState, Cursor, Mimi
+from duplex.model.personaplex.weights import Weights
+from duplex.prefill.columns import CARD, EPAD, PAD, USER
+
+MAX_LISTEN_FRAMES = 16  # the most frames that a stream's codec takes in one pass
+
+T = TypeVar("T")
+
+
+class StepInputs(NamedTuple, Generic[T]):
+    """One row a call. In token fields, -1 means open."""
+
+    column: T  # [batch, 17]
+    forced: T  # [batch, 9], text then agent codes
+    word: T  # [batch], replaces the text if the model picks a word
+    slots: T  # [batch], where in the cache this column goes
+    spans: T  # [batch, 5]
+    tables: T  # [batch, width]
+    codec: T  # [4, batch]: encoder slot and frame, decoder slot and frame
+    top_k: T  # [2, batch], text then audio
+    temperature: T  # [2, batch]
+    uniform: T  # [9, batch]
+    pcm: T  # [batch, 1920]
+
+
+class StepOutputs(NamedTuple):
+    packed: Tensor  # [batch, 1920 + 9 + 8]: audio, predicted tokens and user codes, for one copy to the host
+    logits: list[Tensor]  # text, then each code; left on the device, for checks
+
+
+class Memory(NamedTuple):
+    """The state of every call."""
+
+    cache: PageStore
+    encoder: CodecState
+    decoder: CodecState
+
+
+class Network:
+    def __init__(self, geometry: Geometry, lm: Weights, mimi: Weights) -> None:
+        self.geometry, self.device, self.dtype = geometry, lm.device, lm.dtype
+        self.temporal = Temporal(geometry, lm)
+        self.depth = Depth(geometry, lm)
+        self.mimi = Mimi(geometry.mimi, mimi)
+
+    def allocate(self, sessions: int, pages: int, host_pages: int, cache_dtype: torch.dtype) -> Memory:
+        stack = self.geometry.temporal
+        return Memory(
+            PageStore(stack.layers, stack.heads, stack.head_dim, pages, cache_dtype, self.device, host_pages),
+            self.mimi.state(self.mimi.encoder, sessions + 1, MAX_LISTEN_FRAMES),
+            self.mimi.state(self.mimi.decoder, sessions + 1, MAX_LISTEN_FRAMES),
+        )
+
+    def step(self, ops: Kernels, memory: Memory, inputs: StepInputs[Tensor]) -> StepOutputs:
+        """Encode a frame, predict the next column, and decode the frame that it completes."""
+        user = self.mimi.encode(ops, inputs.pcm, Cursor(memory.encoder, inputs.codec[0], inputs.codec[1]))[:, 0]
+        column = inputs.column.clone()
+        column[:, USER.start] = _given_or(inputs.column[:, USER.start], user[:, 0])
+
+        predicted, logits = self.predict(ops, memory, column, inputs)
+
+        # The column holds the first code of this frame. Clamping keeps the initial token out of the codebooks.
+        codes = torch.cat([column[:, 1:2], predicted[:, 2:]], 1).clamp(max=CARD - 1)
+        pcm = self.mimi.decode(ops, codes[:, None], Cursor(memory.decoder, inputs.codec[2], inputs.codec[3]))
+        return StepOutputs(torch.cat([pcm, predicted.float(), user.float()], 1), logits)
+
+    def predict(
+        self, ops: Kernels, memory: Memory, column: Tensor, inputs: StepInputs[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The language model's part of a step: [batch, 17] -> [batch, 9], and the logits of each."""
+        place = Placement(inputs.spans[:, 2], inputs.slots, inputs.tables, inputs.spans, longest=1)
+        hidden = self.temporal(ops, self.temporal.embed(ops, column), place, memory.cache.layers)
+
+        logits = [self.temporal.text_logits(hidden)]
+        text = ops.sample(logits[0], inputs.temperature[0], inputs.top_k[0], inputs.uniform[0])
+        text = torch.where((text != PAD) & (text != EPAD), _given_or(inputs.word, text), text)
+        tokens = [_given_or(inputs.forced[:, 0], text)]
+
+        def choose_code(step: int, code_logits: Tensor) -> Tensor:
+            code = ops.sample(code_logits, inputs.temperature[1], inputs.top_k[1], inputs.uniform[1 + step])
+            logits.append(code_logits)
+            tokens.append(_given_or(inputs.forced[:, 1 + step], code))
+            return tokens[-1]
+
+        self.depth(ops, hidden, tokens[0], choose_code)
+        return torch.stack(tokens, 1), logits
+
+    def prefill(
+        self, ops: Kernels, memory: Memory, columns: Tensor, place: Placement, embedded: list[tuple[int, Tensor]]
+    ) -> None:
+        """One causal pass over packed spans. `embedded` has inputs that replace the columns from a given token on."""
+        inputs = self.temporal.embed(ops, columns)
+        for start, rows in embedded:
+            inputs[start : start + len(rows)] = rows
+        self.temporal(ops, inputs, place, memory.cache.layers, cache_only=True)
+
+
+def _given_or(given: Tensor, otherwise: Tensor) -> Tensor:
+    return torch.where(given >= 0, given, otherwise)

@@ -1,0 +1,120 @@
+"""One call's state on the host, and its row in a step."""
+
+import secrets
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from duplex.cache.pages import PAGE
+from duplex.config import SessionOptions
+from duplex.frames import FRAME_SAMPLES, SILENT_FRAME
+from duplex.model.base import Directive, Output, Row, Stream
+from duplex.model.personaplex.geometry import Geometry
+from duplex.model.personaplex.runner import HostInputs
+from duplex.model.personaplex.text import PieceJoiner, Script, Tokenizer
+from duplex.prefill.columns import CARD, CODES, EPAD, PAD, SILENCE, TEXT, initial_frame
+from duplex.prefill.persona import Persona
+from duplex.prefill.tape import Tape
+
+
+def uniforms(seeds: Sequence[int], frames: Sequence[int]) -> NDArray[np.float32]:
+    """[9, rows] draws in [0, 1) that depend only on seed, frame and stream (the SplitMix64 hash, twice)."""
+
+    def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        x = x + np.uint64(0x9E3779B97F4A7C15)
+        x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        return x ^ (x >> np.uint64(31))
+
+    counters = np.array(frames, np.uint64) * np.uint64(16) + np.arange(1 + CODES, dtype=np.uint64)[:, None]
+    bits = mix(mix(np.array(seeds, np.uint64)) ^ counters) >> np.uint64(41)
+    return (bits / 2**23).astype(np.float32)
+
+
+class PersonaPlexStream(Stream):
+    def __init__(
+        self, persona: Persona, options: SessionOptions, slot: int, geometry: Geometry, tokenizer: Tokenizer, pin: bool
+    ) -> None:
+        self.slot = slot
+        self.encoded = self.decoded = 0  # frames that each direction of the codec has been through
+        self.seed = secrets.randbits(64) if options.seed is None else options.seed
+        hold = options.mode == "turn"
+        self.decoder_is_behind = hold  # frames were added that the decoder never saw
+        self.decoder_was_warmed = False  # since the last step
+        self._context, self._pin = geometry.temporal.context, pin
+        self.tape = Tape(persona, initial_frame(geometry.text_card), self._context, hold)
+        self._adopt(persona)
+
+        self._tokenizer, self._joiner, self._script = tokenizer, PieceJoiner(), Script(tokenizer)
+        self._temperature = (0, 0) if options.greedy else (options.text_temperature, options.audio_temperature)
+        self._top_k = (
+            min(options.text_top_k or geometry.text_card, geometry.text_card),
+            min(options.audio_top_k or CARD, CARD),
+        )
+
+    def _adopt(self, persona: Persona) -> None:
+        self.persona = persona
+        self.pinned = len(persona.frames) if self._pin else 0
+        self.prefix_keys = persona.prefix_keys[: self._context // PAGE - 1]  # later pages may slide away mid-prefill
+
+    @property
+    def unread(self) -> int:
+        return self.tape.unread
+
+    @property
+    def unsaid(self) -> int:
+        return len(self._script)
+
+    def skip(self, count: int) -> None:
+        self.tape.read(count)
+
+    def say(self, text: str, final: bool) -> None:
+        self._script.add(text, final)
+
+    def stop(self) -> None:
+        self._script = Script(self._tokenizer)
+        self.tape.hold_pending()
+
+    def restart(self, persona: Persona, forget: int) -> None:
+        self.tape.restart(persona, forget)
+        self._adopt(persona)
+
+    def fill(self, inputs: HostInputs, i: int, row: "Row[PersonaPlexStream]") -> None:
+        table = row.table
+        inputs.column[i] = self.tape.column()
+        inputs.slots[i] = table.pages[table.length // PAGE - table.skipped] * PAGE + table.length % PAGE
+        inputs.spans[i, 2:] = table.length, table.pinned, table.skipped
+        inputs.tables[i, : len(table.pages)] = table.pages
+        inputs.temperature[:, i], inputs.top_k[:, i] = self._temperature, self._top_k
+        if row.pcm is not None:
+            inputs.pcm[i] = row.pcm
+            inputs.codec[:2, i] = self.slot, self.encoded
+        if not self.tape.at_first_frame:
+            inputs.codec[2:, i] = self.slot, self.decoded
+
+        # The delayed codes belong to the pending frame, and the directive to the one after it.
+        inputs.forced[i, 2:] = self.tape.pending[2 : 1 + CODES]
+        if row.directive is Directive.HOLD:
+            inputs.forced[i, :2] = PAD, SILENCE[0]
+        elif row.directive is Directive.START:
+            inputs.forced[i, TEXT] = EPAD
+        elif row.directive is Directive.SAY:
+            inputs.forced[i, TEXT], inputs.word[i] = self._script.controls()
+
+    def finish(self, row: "Row[PersonaPlexStream]", packed: NDArray[np.float32]) -> Output | Exception:
+        if not np.isfinite(packed).all():
+            return FloatingPointError("the model produced samples that are not finite")
+        tokens = packed[FRAME_SAMPLES:].astype(np.int64)
+        audible = not self.tape.at_first_frame
+        frame = self.tape.complete(tokens[: 1 + CODES], tokens[1 + CODES :], row.directive is Directive.HOLD)
+        if row.directive is Directive.SAY:
+            self._script.advance(int(tokens[TEXT]))
+        row.table.length += 1
+        self.encoded += row.pcm is not None
+        self.decoded += audible
+        self.decoder_was_warmed = False
+        if not audible:
+            return Output(SILENT_FRAME.copy())
+        piece = self._tokenizer.piece(int(frame[TEXT]))
+        return Output(packed[:FRAME_SAMPLES].copy(), self._joiner.text(piece), piece)

@@ -1,0 +1,33 @@
+"""A frame is 17 tokens. The transformer reads them as columns, in which most streams run a frame late."""
+
+import numpy as np
+
+from duplex.frames import Tokens
+
+CODES = 8  # audio codes in a frame, for each speaker
+CARD = 2048  # entries in a codebook
+STREAMS = 1 + 2 * CODES
+TEXT, AGENT, USER = 0, slice(1, 1 + CODES), slice(1 + CODES, STREAMS)
+SPOKEN = slice(0, 1 + CODES)  # what the model predicts: text, then the agent's codes
+DELAYS = np.array([0, *[0, 1, 1, 1, 1, 1, 1, 1] * 2])
+DELAYED = DELAYS.astype(bool)
+
+EPAD, PAD = 0, 3  # text tokens: a word comes next; no word
+UNKNOWN = -1
+SILENCE = (948, 243, 1178, 546, 1736, 1030, 1978, 2008)
+SINE = (430, 1268, 381, 1611, 1095, 1495, 56, 472)
+
+
+def initial_frame(text_card: int) -> Tokens:
+    """Stands in for frame 0 and for the frame before it, which gives the first two columns their initial tokens."""
+    return np.array([text_card, *[CARD] * (2 * CODES)])
+
+
+def held_frames(count: int) -> Tokens:
+    """Frames in which the agent is silent and the user's codes are yet to be filled in."""
+    return np.tile([PAD, *SILENCE, *[UNKNOWN] * CODES], (count, 1))
+
+
+def to_columns(frames: Tokens) -> Tokens:
+    """[1 + n, 17] -> [n, 17]: the columns of all frames but the first."""
+    return np.where(DELAYED, frames[:-1], frames[1:])

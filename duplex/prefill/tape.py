@@ -1,0 +1,90 @@
+"""A call's tokens, on the host. Whatever the cache holds can be rebuilt from them."""
+
+from collections import deque
+
+import numpy as np
+
+from duplex.frames import Tokens
+from duplex.prefill.columns import DELAYED, STREAMS, UNKNOWN, USER, held_frames, to_columns
+from duplex.prefill.persona import Persona
+
+
+class Tape:
+    """Frames run: those in the cache (the last is `_previous`), the unread ones, then `pending`.
+
+    The pending frame is the one that the next step completes. The step before chose its text and its first
+    code, and tokens that are still open are UNKNOWN.
+    """
+
+    def __init__(self, persona: Persona, initial: Tokens, context: int, hold: bool) -> None:
+        self._initial, self._context = initial, context
+        self._recent: deque[Tokens] = deque(maxlen=context)
+        self._unread: Tokens
+        self.elapsed = 0  # frames completed since the persona; keys the random draws
+        self.pending = held_frames(1)[0]
+        self.restart(persona)
+        # A call that is not held opens by stepping the persona's last frame, which chooses the first live tokens.
+        self._opening = not hold and len(self._unread) > 0
+        if self._opening:
+            self.pending, self._unread = self._unread[-1], self._unread[:-1]
+
+    def restart(self, persona: Persona, forget: int = 0) -> None:
+        for _ in range(min(forget, len(self._recent))):
+            self._recent.pop()
+        recent = np.array(self._recent, np.int64).reshape(-1, STREAMS)
+        room = max(0, self._context - len(persona.frames))
+        self._previous = self._initial
+        self._unread = np.concatenate([persona.frames, recent[max(0, len(recent) - room) :]])
+        if len(self._unread):
+            self._unread[0] = self._initial
+        else:
+            self.pending = self._initial.copy()
+
+    @property
+    def unread(self) -> int:
+        return len(self._unread)
+
+    @property
+    def at_first_frame(self) -> bool:
+        """Frame 0 is never read, and has no audio."""
+        return bool(self.pending[0] == self._initial[0])
+
+    def read(self, count: int) -> Tokens:
+        """The columns of the next `count` unread frames."""
+        frames = np.concatenate([self._previous[None], self._unread[:count]])
+        self._previous, self._unread = frames[-1], self._unread[count:]
+        return to_columns(frames)
+
+    def listen(self, codes: Tokens) -> None:
+        """Add frames of the user's with the agent held. The pending frame, not yet in the cache, is held too."""
+        frames = held_frames(len(codes))
+        frames[:, USER] = codes
+        if self.at_first_frame:
+            frames[0] = self._initial
+        self._unread = np.concatenate([self._unread, frames])
+        self._recent.extend(frames)
+        self.elapsed += len(frames)
+        self.pending = held_frames(1)[0]
+
+    def hold_pending(self) -> None:
+        if not self.at_first_frame:
+            self.pending = held_frames(1)[0]
+
+    def column(self) -> Tokens:
+        """What the next step reads. The user's first code is UNKNOWN until that step encodes it."""
+        return np.where(DELAYED, self._previous, self.pending)
+
+    def complete(self, predicted: Tokens, user_codes: Tokens, held: bool) -> Tokens:
+        """Take a step's results and return the frame that they complete.
+
+        `predicted` is the text and first code of the next frame, then the other codes of this one.
+        """
+        frame = np.where(self.pending == UNKNOWN, np.concatenate([predicted, user_codes]), self.pending)
+        if not self._opening:
+            self._recent.append(frame)
+        self._opening = False
+        self.elapsed += 1
+        self._previous = frame
+        self.pending = held_frames(1)[0] if held else np.full(STREAMS, UNKNOWN)
+        self.pending[:2] = predicted[:2]
+        return frame
