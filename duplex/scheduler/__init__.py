@@ -1,0 +1,1 @@
+"""Boundaries, deadlines and free memory in; a plan out. No sockets, clocks or tensors."""

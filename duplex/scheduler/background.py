@@ -1,0 +1,127 @@
+"""Fills a pass's slack with encoding, parking, restoring and prefill, earliest deadline first."""
+
+from duplex.cache.pages import PAGE
+from duplex.scheduler.costs import Cost, Costs
+from duplex.scheduler.job import Job, Phase, Plan
+from duplex.scheduler.residency import Residency
+
+SPAN_FRAMES = 8  # a user's frames gather to this many, since a span costs little more than one frame
+MOST_UNITS = 512  # of one kind of work in a pass
+LONG_BACKLOG = 750  # frames that may wait as codes before their call claims device memory to catch up
+STARVED_S = 0.25  # after this long without slack, work of a kind gets a ration anyway
+RATION = 16
+PARKING_ORDER = (Phase.IDLE, Phase.LISTENING, Phase.CONNECTING, Phase.EXPECTING, Phase.SPEAKING)
+
+
+def _wants_encoding(job: Job) -> bool:
+    gathering = job.phase in (Phase.LISTENING, Phase.EXPECTING) and not job.flush
+    return job.unheard >= (SPAN_FRAMES if gathering else 1)
+
+
+def _is_urgent(job: Job) -> bool:
+    """Whether other calls may be parked for it."""
+    return job.phase not in (Phase.IDLE, Phase.LISTENING) or job.backlog.unread >= LONG_BACKLOG
+
+
+def needs_background(job: Job) -> bool:
+    if job.phase is Phase.SPEAKING:
+        return not job.can_step
+    return bool(_wants_encoding(job) or job.backlog.unread or (job.parked and job.phase is Phase.EXPECTING))
+
+
+class Meter:
+    """Spends one pass's slack on one kind of work, whose fixed cost is paid once."""
+
+    def __init__(self, cost: Cost) -> None:
+        self.cost = cost
+        self.units = 0
+        self._denied_since: float | None = None
+
+    def grant(self, wanted: int, slack: float, now: float) -> int:
+        most = min(MOST_UNITS, self.cost.units_within(slack + self.cost.seconds(self.units)))
+        if wanted > 0 and most == self.units == 0:
+            self._denied_since = now if self._denied_since is None else self._denied_since
+            most = RATION if now - self._denied_since >= STARVED_S else 0
+        granted = max(0, min(wanted, most - self.units))
+        if granted:
+            self._denied_since = None
+        self.units += granted
+        return granted
+
+
+class Background:
+    def __init__(self, jobs: list[Job], residency: Residency, costs: Costs) -> None:
+        self._jobs, self._residency = jobs, residency
+        self._meters = self._listen, self._move, self._prefill = (
+            Meter(costs.listen),
+            Meter(costs.move),
+            Meter(costs.prefill),
+        )
+        self._slack = self._now = 0.0
+
+    def fill(self, plan: Plan, waiting: list[Job], slack: float, now: float) -> None:
+        self._slack, self._now = slack, now
+        for meter in self._meters:
+            meter.units = 0
+        blocked = False  # an earlier deadline is short of memory, so later ones get none
+        in_progress: set[bytes] = set()
+        for job in sorted(waiting, key=lambda job: job.due):
+            heard = self._plan_encoding(plan, job)
+            pages, short = self._find_pages(plan, job, blocked)
+            blocked |= short
+            plan.moves += self._residency.restore(job, self._grant(self._move, min(job.parked, pages - job.resident)))
+            if not job.parked:
+                self._plan_prefill(plan, job, heard, pages, in_progress)
+
+    def _grant(self, meter: Meter, wanted: int) -> int:
+        spent = sum(each.cost.seconds(each.units) for each in self._meters)
+        return meter.grant(wanted, self._slack - spent, self._now)
+
+    def _plan_encoding(self, plan: Plan, job: Job) -> int:
+        count = self._grant(self._listen, job.unheard) if _wants_encoding(job) else 0
+        if count:
+            plan.listens.append((job, count))
+        job.flush &= count < job.unheard
+        return count
+
+    def _find_pages(self, plan: Plan, job: Job, blocked: bool) -> tuple[int, bool]:
+        """How many device pages the job may hold in this pass, and whether it is still short of them."""
+        if job.reserved is not None:
+            return job.reserved, False
+        wanted = job.wanted_pages
+        available = job.resident + (0 if blocked else self._residency.unclaimed(self._jobs))
+        if available < wanted and not blocked and _is_urgent(job):
+            self._park_for(plan, job, wanted - available)
+            available = job.resident + self._residency.unclaimed(self._jobs)
+        if available < wanted:
+            return (available, True) if _is_urgent(job) else (0, False)
+        if job.phase is Phase.SPEAKING:
+            job.reserved = wanted  # from here until its turn ends, nothing can hold it up
+        return wanted, False
+
+    def _park_for(self, plan: Plan, job: Job, count: int) -> None:
+        busy = {job, *(other for other, _ in plan.prefills)}
+        victims = [
+            other
+            for other in self._jobs
+            if other.reserved is None and other not in busy and (other.due >= job.due or not _is_urgent(other))
+        ]
+        # Among calls in one phase, whichever entered it last is likely to be needed last.
+        for victim in sorted(victims, key=lambda other: (PARKING_ORDER.index(other.phase), -other.due)):
+            possible = min(count, victim.resident, self._residency.host.free)
+            moves = self._residency.park(victim, self._grant(self._move, possible))
+            plan.moves += moves
+            count -= len(moves)
+
+    def _plan_prefill(self, plan: Plan, job: Job, heard: int, pages: int, in_progress: set[bytes]) -> None:
+        self._residency.share_prefix(job, pages)
+        table, keys = job.table, job.backlog.prefix_keys
+        page = table.length // PAGE
+        if page < len(keys) and table.length % PAGE == 0 and keys[page] in in_progress:
+            return  # another call is computing this page now, and will share it
+        wanted = job.backlog.unread + heard
+        count = self._grant(self._prefill, min(wanted, table.room(pages)))
+        if count:
+            self._residency.grow(job, count)
+            plan.prefills.append((job, count))
+            in_progress.update(keys[page : (table.length + count) // PAGE])

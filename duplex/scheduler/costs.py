@@ -1,0 +1,35 @@
+"""How long work takes: measured at start-up, and corrected by every pass."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Cost:
+    """Seconds for a batch of some units of work."""
+
+    fixed: float
+    per_unit: float
+    drift: float = 1.0  # recent times over the start-up ones
+
+    def seconds(self, units: float) -> float:
+        return self.drift * (self.fixed + self.per_unit * units) if units else 0.0
+
+    def units_within(self, seconds: float) -> int:
+        return max(0, int((seconds / self.drift - self.fixed) / max(self.per_unit, 1e-9)))
+
+    def observe(self, units: float, seconds: float) -> None:
+        if expected := self.fixed + self.per_unit * units:
+            # One stall must not close the door on new calls, so a single sample counts for only so much.
+            self.drift += 0.1 * (min(max(seconds / expected, 0.01), 3 * self.drift) - self.drift)
+
+
+@dataclass
+class Costs:
+    step: Cost  # a unit is a row
+    listen: Cost  # a frame encoded
+    prefill: Cost  # a frame
+    move: Cost  # a page
+    rows_per_page: float = 0.0  # what reading a page adds to a step
+
+    def step_units(self, rows: float, pages: float) -> float:
+        return rows + pages * self.rows_per_page

@@ -1,0 +1,87 @@
+"""Which pages are on the device, which are parked, and which are shared."""
+
+from collections.abc import Iterable
+
+from duplex.cache.pages import PAGE, PagePool
+from duplex.prefill.prefix import PrefixCache
+from duplex.scheduler.job import Capacity, Job, Move
+
+MOST_PREFIX_PAGES = 1024
+
+
+class Residency:
+    """Keeps one promise: the jobs' claims never add up to more than the device's pages.
+
+    A shared page counts in the claim of each job that holds it, so the pages in use are never more than the claims.
+    Within its claim a job therefore always gets a page, at worst by evicting a persona that no call holds.
+    """
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.pool = PagePool(capacity.pages)
+        self.host = PagePool(capacity.host_pages)
+        self.prefixes = PrefixCache(self.pool, min(capacity.pages // 2, MOST_PREFIX_PAGES))
+
+    def unclaimed(self, jobs: Iterable[Job]) -> int:
+        return self.pool.size - sum(job.claim for job in jobs)
+
+    def _allocate(self, after: int, *vacated: int) -> int:
+        if not self.pool.free:
+            self.prefixes.evict()
+        return self.pool.allocate(*vacated, *([after + 1] if after > 0 else []))
+
+    def grow(self, job: Job, count: int) -> None:
+        """Give a resident job the pages for `count` more positions, and free those that have slid out of view."""
+        pages = job.table.pages
+        vacated = self.slide(job) if job.table.missing(count) else []
+        for _ in range(job.table.missing(count)):
+            pages.append(self._allocate(pages[-1] if pages else 0, *vacated))
+
+    def slide(self, job: Job) -> list[int]:
+        vacated = job.table.slide()
+        for page in vacated:
+            self.pool.release(page)
+        return vacated
+
+    def share_prefix(self, job: Job, most_pages: int) -> None:
+        """Take the job's next pages from the prefix cache, for as long as it has them."""
+        table, keys = job.table, job.backlog.prefix_keys
+        while len(table.pages) < min(len(keys), most_pages) and table.length == len(table.pages) * PAGE:
+            page = self.prefixes.share(keys[len(table.pages)])
+            if page is None:
+                break
+            table.pages.append(page)
+            table.length += PAGE
+            job.backlog.skip(PAGE)
+
+    def publish_prefix(self, job: Job) -> None:
+        table = job.table
+        if not table.skipped and not job.parked:
+            self.prefixes.publish(job.backlog.prefix_keys, table.pages[: table.length // PAGE])
+
+    def park(self, job: Job, count: int) -> list[Move]:
+        """Park up to `count` pages, the last first, since the first are the ones most likely shared."""
+        moves = []
+        for _ in range(min(count, job.resident, self.host.free)):
+            index = job.resident - 1
+            moves.append(Move(job.table.pages[index], self.host.allocate(), to_host=True))
+            self.pool.release(moves[-1].page)
+            job.table.pages[index] = -moves[-1].host_page
+            job.parked += 1
+        return moves
+
+    def restore(self, job: Job, count: int) -> list[Move]:
+        moves, pages = [], job.table.pages
+        for _ in range(min(count, job.parked)):
+            index = job.resident
+            moves.append(Move(self._allocate(pages[index - 1] if index else 0), -pages[index], to_host=False))
+            self.host.release(moves[-1].host_page)
+            pages[index] = moves[-1].page
+            job.parked -= 1
+        return moves
+
+    def release(self, job: Job) -> None:
+        """Empty the job's table."""
+        for page in job.table.pages:
+            (self.pool if page > 0 else self.host).release(abs(page))
+        job.table.pages.clear()
+        job.table.length = job.table.skipped = job.parked = 0

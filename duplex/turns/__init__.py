@@ -1,0 +1,1 @@
+"""Who has the floor: the state machine, speech detection, and what the listener has heard."""
