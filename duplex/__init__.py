@@ -1,0 +1,21 @@
+"""A full-duplex speech serving engine. The names here are the public Python surface; submodules are internal."""
+
+from duplex.engine import Engine
+from duplex.errors import DuplexError
+from duplex.events import AudioEvent, ErrorEvent, Event, TextEvent, TranscriptEvent, TurnEvent, WarningEvent
+from duplex.session import DuplexSession
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AudioEvent",
+    "DuplexError",
+    "DuplexSession",
+    "Engine",
+    "ErrorEvent",
+    "Event",
+    "TextEvent",
+    "TranscriptEvent",
+    "TurnEvent",
+    "WarningEvent",
+]

@@ -1,0 +1,43 @@
+"""All that a client and the worker share for one call."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from duplex.commands import Command, Respond, Say
+from duplex.config import SessionOptions
+from duplex.errors import DuplexError
+from duplex.streaming.buffers import Inbox, Outbox, Signal
+from duplex.streaming.pacing import Frame
+
+
+@dataclass(frozen=True)
+class Change:
+    """An update that has been checked, with its persona prepared if that changed."""
+
+    options: SessionOptions
+    persona: Any = None
+
+
+Item = Frame | Command | Change
+
+
+class Line:
+    def __init__(self, options: SessionOptions, outbox: Outbox, wake_worker: Callable[[], None]) -> None:
+        self.id = secrets.token_hex(6)
+        self.options = options
+        self.persona: Any = None
+        self.inbox: Inbox[Item] = Inbox(wake_worker)
+        self.outbox = outbox
+        self.closing = Signal()
+        self.ready = False  # the worker sets these two
+        self.agent_has_spoken = False
+        if options.greeting:
+            self.inbox.put(Say(options.greeting) if isinstance(options.greeting, str) else Respond())
+
+    def close(self, error: DuplexError | None = None) -> None:
+        """From either side."""
+        self.outbox.close(error)
+        self.inbox.changed.notify()
+        self.closing.notify()

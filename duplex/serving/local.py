@@ -1,0 +1,154 @@
+"""A session's link to a call in this process. It runs on the event loop."""
+
+import asyncio
+import dataclasses
+import time
+from typing import Any
+
+import numpy as np
+
+from duplex.commands import Clear, Command, Commit, End, Interrupt, Played, Update
+from duplex.config import SessionOptions
+from duplex.errors import DuplexError
+from duplex.events import AudioEvent, ErrorEvent, Event, WarningEvent
+from duplex.frames import FRAME_MS, SAMPLE_RATE, Pcm
+from duplex.link import Link
+from duplex.scheduler.admission import RETRY_AFTER_S
+from duplex.serving.line import Change, Item, Line
+from duplex.serving.runtime import Runtime
+from duplex.streaming.buffers import INBOX_ITEMS, PATIENT_EVENTS, Outbox
+from duplex.streaming.pacing import Frame
+from duplex.streaming.pcm import Framer
+from duplex.streaming.resample import Resampler
+
+SPARE_ITEMS = 32  # room for commands in an inbox that audio has filled
+
+
+class LocalLink(Link):
+    """`options` have been checked. A server passes its own limits, as its clients have buffers of their own."""
+
+    def __init__(
+        self, runtime: Runtime, options: dict[str, Any], max_events: int = PATIENT_EVENTS, max_items: int = INBOX_ITEMS
+    ) -> None:
+        super().__init__(Outbox(max_events))
+        info = runtime.model.info
+        self.options = SessionOptions(**options).resolved(info.modes[0])
+        if self.options.mode not in info.modes:
+            raise DuplexError("invalid_option", f"{info.name} runs only in {info.modes[0]} mode.")
+        self.line = Line(self.options, self.outbox, runtime.wake)
+        self._runtime, self._max_items = runtime, max_items
+        self._framer = Framer(self.options.input_rate)
+        self._resampler = Resampler(SAMPLE_RATE, self.options.output_rate)
+        self._frames = 0
+        self._ended = self._warned_of_samples = self._resampling = False
+
+    async def open(self) -> None:
+        runtime = self._runtime
+        self._check_room()
+        runtime.connecting += 1
+        try:
+            self.line.persona = await self._prepare(self.options)
+        finally:
+            runtime.connecting -= 1
+        runtime.submit(self.line)
+        await self.outbox.changed.wait_until(lambda: self.line.ready or self.outbox.closed)
+        if not self.line.ready:
+            self.raise_if_closed()
+
+    def _check_room(self) -> None:
+        """Refuse before any work on the persona. The worker has the last word."""
+        runtime = self._runtime
+        if runtime.failure:
+            raise runtime.failure
+        # A call that has just hung up still counts until the worker's next pass.
+        settled = not any(call.line.outbox.closed for call in list(runtime.worker.calls.values()))
+        error = runtime.worker.scheduler.refusal(self.options.mode == "duplex") if settled else None
+        if runtime.connecting >= 2 * runtime.model.capacity.sessions:
+            error = DuplexError(
+                "server_full", f"Too many calls are connecting. Retry in {RETRY_AFTER_S:g} s.", RETRY_AFTER_S
+            )
+        if error:
+            runtime.worker.stats.refusals += 1
+            raise error
+
+    async def _prepare(self, options: SessionOptions) -> Any:
+        model = self._runtime.model
+        if options.prompt and not model.info.takes_prompt:
+            self.outbox.put(WarningEvent(code="prompt_ignored", message=f"{model.info.name} takes no prompt."))
+        return await asyncio.to_thread(model.prepare, options.prompt, options.voice)
+
+    async def send(self, pcm: Pcm) -> None:
+        self._require_input()
+        if not np.isfinite(pcm).all():
+            pcm = np.nan_to_num(pcm, posinf=0, neginf=0)
+            if not self._warned_of_samples:
+                message = "Samples that are not finite were replaced with silence."
+                self.outbox.put(WarningEvent(code="invalid_samples", message=message))
+            self._warned_of_samples = True
+        second = self.options.input_rate
+        for start in range(0, len(pcm), second):
+            await self._put_frames(self._framer.push(pcm[start : start + second].clip(-1, 1)))
+
+    async def command(self, command: Command) -> None:
+        if not isinstance(command, Interrupt | Played):
+            self._require_input()
+        if isinstance(command, Commit | Clear | End):
+            rest = self._framer.flush()
+            await self._put_frames([] if isinstance(command, Clear) else rest)
+        self._ended |= isinstance(command, End)
+        item = await self._change(command) if isinstance(command, Update) else command
+        if item:
+            await self._put(item, self._max_items + SPARE_ITEMS)
+
+    async def _change(self, update: Update) -> Change | None:
+        options, persona = dataclasses.replace(self.options, **update.options), None
+        try:
+            options = options.resolved(self._runtime.model.info.modes[0])
+            if options.voice != self.options.voice and self.line.agent_has_spoken:
+                raise DuplexError("voice_locked", "The voice cannot change once the agent has spoken.")
+            if (options.prompt, options.voice) != (self.options.prompt, self.options.voice):
+                persona = await self._prepare(options)
+        except DuplexError as error:
+            await self.report(error)
+            return None
+        self.options = options
+        return Change(options, persona)
+
+    async def report(self, error: DuplexError) -> None:
+        """Tell the client that a request failed and the call goes on."""
+        await self.outbox.changed.wait_until(lambda: not self.outbox.full or self.outbox.closed)
+        self.raise_if_closed()
+        self.outbox.put(ErrorEvent(code=error.code, message=error.message))
+
+    def _require_input(self) -> None:
+        self.raise_if_closed()
+        if self._ended:
+            raise DuplexError("input_ended", "The input has ended, so the session takes no more.")
+
+    async def _put_frames(self, frames: list[Pcm]) -> None:
+        for pcm in frames:
+            await self.wait_for_room(self._max_items)
+            self.line.inbox.put(Frame(pcm, time.monotonic(), self._frames))
+            self._frames += 1
+
+    async def _put(self, item: Item, limit: int) -> None:
+        await self.wait_for_room(limit)
+        self.line.inbox.put(item)
+
+    async def wait_for_room(self, limit: int) -> None:
+        await self.line.inbox.changed.wait_until(lambda: len(self.line.inbox) < limit or self.outbox.closed)
+        self.raise_if_closed()
+
+    async def receive(self) -> Event | None:
+        event = await super().receive()
+        if not isinstance(event, AudioEvent) or self.options.output_rate == SAMPLE_RATE:
+            return event
+        pcm = self._resampler.push(event.pcm)
+        if not self._resampling:  # make up what the resampler holds back, so that every frame is 80 ms
+            pcm = np.pad(pcm, (max(0, self.options.output_rate * FRAME_MS // 1000 - len(pcm)), 0))
+            self._resampling = True
+        return dataclasses.replace(event, pcm=pcm)
+
+    async def close(self) -> None:
+        self.line.close()
+        self._runtime.wake()

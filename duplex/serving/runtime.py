@@ -1,0 +1,67 @@
+"""A worker on its own thread."""
+
+import asyncio
+import logging
+import threading
+import time
+from typing import Any, Self
+
+from duplex.config import EngineOptions
+from duplex.errors import DuplexError
+from duplex.model.base import Model
+from duplex.model.load import load_model
+from duplex.serving.line import Line
+from duplex.serving.worker import Worker
+from duplex.turns.detect import Detector, load_detector
+
+log = logging.getLogger("duplex")
+
+
+def _load(name: str | None, options: EngineOptions) -> tuple[Model[Any], Detector]:
+    return load_model(name, options), load_detector(options.detector)
+
+
+class Runtime:
+    def __init__(self, model: Model[Any], detector: Detector) -> None:
+        self.model = model
+        self.worker = Worker(model, detector, time.monotonic)
+        self.failure: DuplexError | None = None  # set once the worker has stopped, for whatever reason
+        self.connecting = 0  # sessions whose personas are being prepared
+        self._work = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="duplex-worker", daemon=True)
+        self._thread.start()
+
+    @classmethod
+    async def load(cls, name: str | None, options: EngineOptions) -> Self:
+        return cls(*await asyncio.to_thread(_load, name, options))
+
+    @classmethod
+    def load_now(cls, name: str | None, options: EngineOptions) -> Self:
+        """On this thread, where Ctrl-C can stop a long download."""
+        return cls(*_load(name, options))
+
+    def wake(self) -> None:
+        self._work.set()
+
+    def submit(self, line: Line) -> None:
+        self.worker.arrivals.append(line)
+        self.wake()
+        if self.failure:
+            line.close(self.failure)
+
+    async def stop(self) -> None:
+        self.failure = self.failure or DuplexError("engine_stopped", "The engine has stopped.")
+        self.wake()
+        await asyncio.to_thread(self._thread.join)
+
+    def _run(self) -> None:
+        try:
+            while not self.failure:
+                self._work.clear()
+                if not self.worker.run_pass():
+                    self._work.wait(self.worker.wake_at() - time.monotonic() if self.worker.calls else None)
+        except Exception:
+            log.exception("The worker failed")
+            self.failure = DuplexError("engine_failed", "The engine's worker failed. Its log says why.")
+        assert self.failure
+        self.worker.close_all(self.failure)

@@ -1,0 +1,138 @@
+"""One conversation, the same whether the engine is in this process or across a socket."""
+
+import asyncio
+import numbers
+from collections.abc import AsyncIterable
+from typing import Any, Self
+
+from duplex.commands import Clear, Command, Commit, End, Interrupt, Played, Respond, Say, Update
+from duplex.config import check_session_options, check_update
+from duplex.errors import DuplexError
+from duplex.events import Event
+from duplex.link import Link
+from duplex.streaming.pcm import as_mono
+
+
+class DuplexSession:
+    """Get one from `DuplexSession.connect` or `Engine.session`, enter it with `async with`, and iterate over it.
+
+    Leaving the block hangs up. A fatal error is raised as DuplexError; an `error` event is recoverable.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._entered = self._open = self._ended = False
+        self._sending, self._saying = asyncio.Lock(), asyncio.Lock()
+
+    @classmethod
+    def connect(cls, url: str, *, api_key: str | None = None, **options: Any) -> Self:
+        """A session on the server at `url`, such as "ws://localhost:8998"."""
+        from duplex.streaming.client import RemoteLink  # the engine alone does not need websockets
+
+        return cls(RemoteLink(url, api_key, check_session_options(options)))
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise DuplexError("session_closed", "A session can be entered only once. Make a new one.")
+        self._entered = True
+        try:
+            await self._link.open()
+        except BaseException:
+            await self._link.close()
+            raise
+        self._open = True
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._link.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        self._require_open()
+        if event := await self._link.receive():
+            return event
+        raise StopAsyncIteration
+
+    async def send(self, pcm: Any) -> None:
+        """Send audio of any length: float32 or int16, NumPy or torch. Waits while the input buffer is full."""
+        samples = as_mono(pcm)
+        async with self._sending:
+            self._require_input()
+            await self._link.send(samples)
+
+    async def commit(self) -> None:
+        """End the user's turn."""
+        await self._after_audio(Commit())
+
+    async def clear(self) -> None:
+        """Forget the input of a user's turn that has not ended."""
+        await self._after_audio(Clear())
+
+    async def respond(self) -> None:
+        """Have the agent speak now."""
+        self._require_input()
+        await self._link.command(Respond())
+
+    async def interrupt(self) -> None:
+        """Silence the agent from its next frame. The conversation so far is kept."""
+        await self._if_running(Interrupt())
+
+    async def say(self, text: str | AsyncIterable[str]) -> None:
+        """Have the agent say `text`, whole or as it is produced. An interruption stops the reading of a stream."""
+        async with self._saying:
+            self._require_input()
+            if not isinstance(text, AsyncIterable):
+                return await self._link.command(Say(text))
+            interruptions = None
+            try:
+                async for piece in text:
+                    if interruptions not in (None, self._link.outbox.interruptions):
+                        break
+                    if piece != "":
+                        interruptions = self._link.outbox.interruptions
+                        await self._link.command(Say(piece, final=False))
+            finally:
+                if interruptions is not None:
+                    await self._if_running(Say(""))
+
+    async def played(self, turn_id: int, ms: float) -> None:
+        """Report how much of an agent's turn has been heard, so that its transcript keeps only that."""
+        plain: list[Any] = [float(value) if isinstance(value, numbers.Real) else value for value in (turn_id, ms)]
+        await self._if_running(Played(*plain))
+
+    async def update(self, **options: Any) -> None:
+        """Change the prompt or the turn settings; the voice too, until the agent has spoken."""
+        self._require_input()
+        await self._link.command(Update(check_update(options)))
+
+    async def end(self) -> None:
+        """Send no more. The agent finishes, and then iteration stops."""
+        async with self._saying, self._sending:
+            if not self._ended:
+                await self._if_running(End())
+                self._ended = True
+
+    async def _after_audio(self, command: Command) -> None:
+        async with self._sending:
+            self._require_input()
+            await self._link.command(command)
+
+    async def _if_running(self, command: Command) -> None:
+        """For commands that may cross with the call's end, and are then beside the point."""
+        self._require_open()
+        try:
+            await self._link.command(command)
+        except DuplexError as error:
+            if error.code != "session_closed":
+                raise
+
+    def _require_open(self) -> None:
+        if not self._open:
+            raise DuplexError("session_closed", "The session is not open. Enter it with `async with`.")
+
+    def _require_input(self) -> None:
+        self._require_open()
+        if self._ended:
+            raise DuplexError("session_closed", "end() was called, so the session takes no more input.")

@@ -1,0 +1,75 @@
+"""Audio files, read as a stream of mono samples at the model's rate."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from duplex.errors import DuplexError
+from duplex.frames import SAMPLE_RATE, Pcm
+from duplex.streaming.resample import Resampler, import_av
+
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".webm")
+# FFmpeg also knows playlists, which name other files and hosts. A caller's upload must reach neither.
+SAFE_OPEN = {"format_whitelist": "wav,w64,aiff,caf,flac,mp3,ogg,mov,matroska,aac", "protocol_whitelist": "none"}
+SILENT_CHANNEL = 1e-4  # of the loudest channel's energy
+
+
+class AudioFile:
+    """`source` is a path or a file's contents. The format is told from the contents, not from the name."""
+
+    def __init__(self, source: Path | bytes, name: str | None = None) -> None:
+        self._source, self._name = source, name or str(source)
+        self.seconds: float | None = None  # as the header has it, once reading has begun
+
+    def chunks(self, max_seconds: float = float("inf")) -> Iterator[Pcm]:
+        mix, resampler, any_samples = None, None, False
+        for rate, block in self._blocks(max_seconds):
+            if mix is None or resampler is None:
+                mix, resampler = self._mix(len(block), max_seconds), Resampler(rate, SAMPLE_RATE)
+            any_samples |= block.size > 0
+            yield resampler.push(mix @ block)
+        if resampler is None or not any_samples:
+            raise DuplexError("invalid_audio", f"There is no audio in {self._name}.")
+        yield resampler.flush()
+
+    def read(self, max_seconds: float = float("inf")) -> Pcm:
+        return np.concatenate(list(self.chunks(max_seconds)))
+
+    def _mix(self, channels: int, max_seconds: float) -> Pcm:
+        """The mean of the channels that have sound, so that a dead one does not halve the level."""
+        energy = np.ones(1)
+        if channels > 1:
+            energy = sum((np.square(block).sum(1) for _, block in self._blocks(max_seconds)), np.zeros(channels))
+        live = energy >= energy.max() * SILENT_CHANNEL
+        return np.asarray(live / live.sum(), np.float32)
+
+    def _blocks(self, max_seconds: float) -> Iterator[tuple[int, Pcm]]:
+        """The file's rate, and its samples as [channels, samples]."""
+        av, seconds = import_av(), 0.0
+        try:
+            with self._open() as file, av.open(file, "r", options=SAFE_OPEN, metadata_errors="ignore") as container:
+                if not container.streams.audio:
+                    return
+                self.seconds = container.duration and container.duration / av.time_base
+                to_float = av.AudioResampler("flt")
+                for frame in container.decode(audio=0):
+                    seconds += frame.samples / frame.sample_rate
+                    if seconds > max_seconds:
+                        raise DuplexError("invalid_audio", f"Only {max_seconds:g} s fit, and {self._name} is longer.")
+                    for floats in to_float.resample(frame):
+                        block = floats.to_ndarray().reshape(floats.samples, -1).T
+                        yield floats.sample_rate, np.nan_to_num(block, posinf=0, neginf=0)
+        except (av.FFmpegError, ValueError):
+            problem = (
+                f"is damaged after {seconds:.1f} s" if seconds else "is not WAV, FLAC, MP3, Ogg, M4A or WebM audio"
+            )
+            raise DuplexError("invalid_audio", f"Cannot decode {self._name}: it {problem}.") from None
+        except OSError as error:
+            raise DuplexError("invalid_audio", f"Cannot read {self._name}: {error.strerror}.") from None
+
+    def _open(self) -> contextlib.AbstractContextManager[BinaryIO]:
+        return io.BytesIO(self._source) if isinstance(self._source, bytes) else self._source.open("rb")

@@ -1,0 +1,73 @@
+"""Samples as people have them, into mono float32 frames."""
+
+from typing import Any
+
+import numpy as np
+
+from duplex.errors import DuplexError
+from duplex.frames import FRAME_SAMPLES, SAMPLE_RATE, Pcm
+from duplex.streaming.resample import Resampler
+
+MOST_CHANNELS = 8
+FADE_SAMPLES = SAMPLE_RATE // 100  # 10 ms; a hard cut clicks
+
+
+def as_mono(samples: Any) -> Pcm:
+    """A copy of `samples`, which are float or int16, in a NumPy array or a torch tensor."""
+    if hasattr(samples, "detach"):  # a tensor, told without importing torch
+        samples = samples.detach().cpu()
+        samples = (samples.float() if samples.is_floating_point() else samples).numpy()
+    if not isinstance(samples, np.ndarray):
+        raise DuplexError(
+            "invalid_audio",
+            f"Audio must be a NumPy array or a torch tensor, not {type(samples).__name__}. "
+            "For 16-bit bytes, use numpy.frombuffer(data, numpy.int16).",
+        )
+    if samples.dtype.kind == "i" and samples.dtype.itemsize == 2:
+        pcm: Pcm = samples.astype(np.float32) / np.float32(32768)
+    elif samples.dtype.kind == "f":
+        pcm = samples.astype(np.float32)
+    else:
+        raise DuplexError("invalid_audio", f"Audio must be float32 or int16, not {samples.dtype}.")
+
+    if pcm.ndim == 1 or pcm.shape == (1, 1) or pcm.size == 0:
+        return pcm.ravel()
+    if pcm.ndim != 2 or not min(pcm.shape) <= MOST_CHANNELS < max(pcm.shape):
+        raise DuplexError(
+            "invalid_audio", f"Cannot tell the channels from the samples in shape {pcm.shape}. Send mono."
+        )
+    return np.asarray(pcm.mean(int(np.argmin(pcm.shape))))
+
+
+def to_int16(pcm: Pcm) -> bytes:
+    return (pcm * 32768).round().clip(-32768, 32767).astype("<i2").tobytes()
+
+
+def faded(pcm: Pcm, before: float, after: float) -> Pcm:
+    """`pcm` at gain `after`, which it reaches from `before` in its first 10 ms."""
+    if before == after:
+        return pcm if after == 1 else pcm * np.float32(after)
+    gains = np.full(len(pcm), after, np.float32)
+    gains[:FADE_SAMPLES] = np.linspace(before, after, FADE_SAMPLES)
+    return pcm * gains
+
+
+class Framer:
+    """Audio at any rate and in any chunking, into whole frames at the model's rate."""
+
+    def __init__(self, rate: int) -> None:
+        self._resampler = Resampler(rate, SAMPLE_RATE)
+        self._rest: Pcm = np.zeros(0, np.float32)
+
+    def push(self, pcm: Pcm) -> list[Pcm]:
+        return self._split(np.concatenate([self._rest, self._resampler.push(pcm)]))
+
+    def flush(self) -> list[Pcm]:
+        """All that is left, padded with silence to a whole frame."""
+        rest = np.concatenate([self._rest, self._resampler.flush()])
+        return self._split(np.pad(rest, (0, -len(rest) % FRAME_SAMPLES)))
+
+    def _split(self, pcm: Pcm) -> list[Pcm]:
+        whole = len(pcm) - len(pcm) % FRAME_SAMPLES
+        self._rest = pcm[whole:]
+        return list(pcm[:whole].reshape(-1, FRAME_SAMPLES))

@@ -1,0 +1,42 @@
+"""A streaming resampler. FFmpeg's holds back at most 2 ms, where soxr holds back 20 to 75."""
+
+from typing import Any
+
+import numpy as np
+
+from duplex.errors import DuplexError
+from duplex.frames import Pcm
+
+
+def import_av() -> Any:
+    try:
+        import av
+    except ImportError:
+        raise DuplexError("missing_dependency", "Resampling and audio files need PyAV: pip install av.") from None
+    return av
+
+
+class Resampler:
+    """Gives the same samples however its input is chunked."""
+
+    def __init__(self, source_rate: int, target_rate: int) -> None:
+        self._rates = source_rate, target_rate
+        self._av = import_av() if source_rate != target_rate else None
+        self._resampler: Any = None
+
+    def push(self, pcm: Pcm) -> Pcm:
+        if self._av is None or not len(pcm):
+            return pcm
+        self._resampler = self._resampler or self._av.AudioResampler("flt", "mono", self._rates[1])
+        frame = self._av.AudioFrame.from_ndarray(np.ascontiguousarray(pcm)[None], "flt", "mono")
+        frame.sample_rate = self._rates[0]
+        return _joined(self._resampler.resample(frame))
+
+    def flush(self) -> Pcm:
+        """What was held back. The next push starts a new stream."""
+        resampler, self._resampler = self._resampler, None
+        return _joined(resampler.resample(None) if resampler else [])
+
+
+def _joined(frames: list[Any]) -> Pcm:
+    return np.concatenate([np.zeros(0, np.float32), *(frame.to_ndarray()[0] for frame in frames)])
