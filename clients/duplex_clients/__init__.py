@@ -1,0 +1,1 @@
+"""The command line, the latency harness and the browser demo."""

@@ -1,0 +1,36 @@
+"""The flags that choose and size a model. The second names are those of NVIDIA's scripts."""
+
+import argparse
+import dataclasses
+import logging
+from typing import Any
+
+from duplex.config import EngineOptions
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    add = group.add_argument
+    add("--model", "--hf-repo", help="a hub name, a folder, or seeded:tiny, seeded:small or seeded:7b")
+    add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on a GPU; on a CPU, float32 if it fits")
+    add("--max-sessions", type=int, metavar="N", help="the most calls at once (default: what memory holds)")
+    add("--window", choices=["pinned", "sliding"], help="whether the persona stays in view (default: pinned)")
+    add("--cache-gb", type=float, metavar="GB", help="device memory for calls (default: what is free)")
+    add("--host-cache-gb", type=float, metavar="GB", help="host memory for parked calls")
+    add("--detector", choices=["silero", "energy"], help="how speech is detected (default: silero)")
+    add("--voices", "--voice-prompt-dir", metavar="PATH", help="a folder or archive of voices, in place of the model's")
+    add("--tokenizer", metavar="FILE", help="a SentencePiece model, in place of the model's")
+    add("--lm-weights", "--moshi-weight", metavar="FILE", help="language model weights, in place of the model's")
+    add("--mimi-weights", "--mimi-weight", metavar="FILE", help="codec weights, in place of the model's")
+    add(
+        "--cpu-offload", action="store_true", help="accepted for NVIDIA's scripts; weights are never split over devices"
+    )
+
+
+def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The engine options that were given."""
+    if arguments.cpu_offload:
+        logging.getLogger("duplex").warning("--cpu-offload has no effect. If the GPU is too small, use --device cpu.")
+    given = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(EngineOptions)}
+    return {name: value for name, value in given.items() if value is not None}

@@ -1,0 +1,144 @@
+"""One recording through one session, into files that line up with it."""
+
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import sys
+import wave
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from duplex import AudioEvent, DuplexError, DuplexSession, ErrorEvent, WarningEvent
+from duplex.frames import FRAME_MS, FRAME_SAMPLES, SAMPLE_RATE, SILENT_FRAME, Pcm
+from duplex.streaming.files import AudioFile
+from duplex.streaming.pcm import faded, to_int16
+
+
+@dataclass(frozen=True)
+class Recording:
+    source: Path
+    audio_out: Path
+    text_out: Path | None
+    seconds: float  # by its header, for the progress bar
+
+
+def plan_recordings(inputs: list[Path], audio_out: str | None, text_out: str | None) -> list[Recording]:
+    """Checks everything that can be checked before a model is loaded."""
+    if not inputs or not audio_out:
+        raise DuplexError("invalid_option", "Name a recording and an output: duplex run IN -o OUT.wav")
+
+    def target(out: str, source: Path, suffix: str) -> Path:
+        if len(inputs) > 1 and Path(out).suffix.lower() == suffix and not Path(out).is_dir():
+            raise DuplexError("invalid_option", f"With several inputs, {out} must be a folder.")
+        is_folder = len(inputs) > 1 or Path(out).is_dir() or out.endswith(("/", os.sep))
+        return Path(out) / (source.stem + suffix) if is_folder else Path(out)
+
+    recordings = []
+    for source in inputs:
+        audio = AudioFile(source)
+        next(audio.chunks())
+        text = target(text_out, source, ".json") if text_out else None
+        recordings.append(Recording(source, target(audio_out, source, ".wav"), text, audio.seconds or 0))
+
+    sources, taken = {source.resolve() for source in inputs}, set()
+    for path in filter(None, (out for each in recordings for out in (each.audio_out, each.text_out))):
+        if path.resolve() in sources or (path.exists() and any(path.samefile(source) for source in inputs)):
+            raise DuplexError("invalid_option", f"{path} is an input and would be overwritten. Choose another output.")
+        if path.resolve() in taken:
+            raise DuplexError("invalid_option", f"Two outputs would both be {path}. Rename an input, or run it apart.")
+        taken.add(path.resolve())
+    return recordings
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes its name only once it is whole."""
+    partial = path.with_name(f".{secrets.token_hex(4)}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    except OSError as error:
+        raise DuplexError("cannot_write", f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+class Timeline:
+    """Writes each frame at its own time, with silence between turns. The newest is held back, to be faded or cut."""
+
+    def __init__(self, file: wave.Wave_write) -> None:
+        file.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
+        self.pieces: list[str] = []
+        self._file = file
+        self._newest: Pcm = SILENT_FRAME[:0]
+
+    def add(self, event: AudioEvent) -> None:
+        self._pad_to(event.at_ms // FRAME_MS)
+        self._append(event.pcm, event._trace.piece)
+
+    def _pad_to(self, frames: int) -> None:
+        if len(self.pieces) < frames and self._newest.any():
+            self._newest = faded(self._newest[::-1], 0, 1)[::-1]
+        while len(self.pieces) < frames:
+            self._append(SILENT_FRAME, "PAD")
+
+    def _append(self, pcm: Pcm, piece: str) -> None:
+        self._file.writeframesraw(to_int16(self._newest))
+        self._newest = pcm
+        self.pieces.append(piece)
+
+    def finish(self, input_samples: int) -> None:
+        """Make it as long as the input, unless the last answer runs past that."""
+        frames = -(-input_samples // FRAME_SAMPLES)
+        self._pad_to(frames)
+        if len(self.pieces) == frames:
+            self._newest = self._newest[: input_samples - (len(self.pieces) - 1) * FRAME_SAMPLES]
+        self._file.writeframesraw(to_int16(self._newest))
+
+
+async def converse(session: DuplexSession, recording: Recording, advance: Callable[[float], None]) -> None:
+    samples = 0
+
+    async def send() -> None:
+        nonlocal samples
+        for chunk in AudioFile(recording.source).chunks():
+            samples += len(chunk)
+            await session.send(chunk)
+        await session.end()
+
+    async def receive(timeline: Timeline) -> None:
+        reached_ms, ahead = 0, None
+        async for event in session:
+            if isinstance(event, AudioEvent):
+                # N frames in give N + 1 out. The last is kept only if more follows: an answer that outlasts the input.
+                if ahead:
+                    timeline.add(ahead)
+                ahead = event
+                advance((event.at_ms - reached_ms) / 1000)
+                reached_ms = event.at_ms
+            elif isinstance(event, WarningEvent | ErrorEvent):
+                print(f"duplex: {recording.source}: {event.message}", file=sys.stderr)
+        frames = -(-samples // FRAME_SAMPLES)
+        if ahead and ahead.at_ms != frames * FRAME_MS:
+            timeline.add(ahead)
+        timeline.finish(samples)
+
+    async with session:
+        with replacing(recording.audio_out) as file, wave.open(file, "wb") as wav:
+            timeline = Timeline(wav)
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(send())
+                    tasks.create_task(receive(timeline))
+            except ExceptionGroup as group:
+                raise group.exceptions[0] from None
+            if recording.text_out:
+                with replacing(recording.text_out) as text:
+                    text.write(json.dumps(timeline.pieces, ensure_ascii=False).encode())

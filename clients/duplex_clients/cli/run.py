@@ -1,0 +1,123 @@
+"""Run recordings through the engine, and write what the agent says."""
+
+import argparse
+import asyncio
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from duplex import DuplexError, DuplexSession
+from duplex.config import check_session_options, engine_options
+from duplex.progress import progress_bar
+from duplex.serving.local import LocalLink
+from duplex.serving.runtime import Runtime
+from duplex.streaming.textfile import read_text
+from duplex_clients.cli.engine_flags import add_engine_arguments, engine_settings
+from duplex_clients.cli.recordings import Recording, converse, plan_recordings
+
+REMOTE_CALLS = 16
+FULL_SERVER_WAIT_S = 60.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("inputs", nargs="*", type=Path, metavar="IN", help="audio files; several run as one batch")
+    add("--input-wav", type=Path, action="append", default=[], metavar="IN", help="the same as IN")
+    add("-o", "--output", "--output-wav", metavar="OUT", help="a WAV file, or a folder for several inputs")
+    add("--output-text", metavar="OUT", help="a JSON file of one text token a frame, or a folder for several inputs")
+    add("--url", help="use a running server instead of loading a model")
+
+    add = parser.add_argument_group("conversation").add_argument
+    add("--voice", "--voice-prompt", help="one of the model's voices, a .pt file or an audio clip")
+    add("--prompt", "--text-prompt", help="the agent's role")
+    add("--prompt-file", type=Path, metavar="FILE", help="read the prompt from a file")
+    add("--mode", choices=["duplex", "turn"], help="default: the model's")
+    add("--greedy", action="store_true", help="always take the likeliest token")
+    add("--seed", type=int, default=-1, help="default: -1, for a random one")
+    add("--text-temperature", "--temp-text", type=float, metavar="T", help="default: 0.7")
+    add("--text-top-k", "--topk-text", type=int, metavar="K", help="default: 25")
+    add("--audio-temperature", "--temp-audio", type=float, metavar="T", help="default: 0.8")
+    add("--audio-top-k", "--topk-audio", type=int, metavar="K", help="default: 250")
+    add_engine_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    recordings = plan_recordings(arguments.inputs + arguments.input_wav, arguments.output, arguments.output_text)
+    options, settings = _session_options(arguments), engine_settings(arguments)
+    if arguments.url:
+        if arguments.model or settings:
+            raise DuplexError("invalid_option", "With --url the server has the model. Leave out the model's flags.")
+        return asyncio.run(_run_all(recordings, partial(DuplexSession.connect, arguments.url, **options), REMOTE_CALLS))
+
+    settings.setdefault("max_sessions", min(len(recordings), 64))
+    runtime = Runtime.load_now(arguments.model, engine_options(settings))
+
+    async def run_here() -> int:
+        try:
+            return await _run_all(
+                recordings, lambda: DuplexSession(LocalLink(runtime, options)), settings["max_sessions"]
+            )
+        finally:
+            await runtime.stop()
+
+    return asyncio.run(run_here())
+
+
+def _session_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    if arguments.prompt is not None and arguments.prompt_file:
+        raise DuplexError("invalid_option", "Give --prompt or --prompt-file, not both.")
+    voice = arguments.voice
+    in_voices = voice and arguments.voices and (Path(arguments.voices) / voice).is_file()
+    if voice and not in_voices and Path(voice).is_file():
+        voice = Path(voice)
+    same_name = ("mode", "greedy", "text_temperature", "text_top_k", "audio_temperature", "audio_top_k")
+    return check_session_options(
+        {
+            "prompt": read_text(arguments.prompt_file) if arguments.prompt_file else arguments.prompt,
+            "voice": voice,
+            "seed": None if arguments.seed == -1 else arguments.seed,
+            "realtime": False,
+            **{name: getattr(arguments, name) for name in same_name},
+        }
+    )
+
+
+async def _run_all(recordings: list[Recording], connect: Callable[[], DuplexSession], at_once: int) -> int:
+    """A recording that fails is reported, and the others go on."""
+    room = asyncio.Semaphore(at_once)
+    failures: list[str] = []
+    last_progress = asyncio.get_running_loop().time()
+
+    def progressed(seconds: float) -> None:
+        nonlocal last_progress
+        last_progress = asyncio.get_running_loop().time()
+        advance(seconds)
+
+    async def run_one(recording: Recording) -> None:
+        async with room:
+            while True:
+                try:
+                    return await converse(connect(), recording, progressed)
+                except DuplexError as error:
+                    # A full engine is waited for, for as long as our own calls are what fills it.
+                    if (
+                        error.retry_after is None
+                        or asyncio.get_running_loop().time() - last_progress > FULL_SERVER_WAIT_S
+                    ):
+                        return failures.append(error.message)
+                    await asyncio.sleep(min(error.retry_after, 0.5))
+
+    with progress_bar("Running", sum(recording.seconds for recording in recordings), " s") as advance:
+        await asyncio.gather(*map(run_one, recordings))
+    for message in dict.fromkeys(failures):
+        print(f"duplex: {message}", file=sys.stderr)
+    if len(recordings) > 1 or not failures:
+        where = (
+            recordings[0].audio_out
+            if len(recordings) == 1
+            else f"{len(recordings) - len(failures)} of {len(recordings)} answers"
+        )
+        print(f"Wrote {where}", file=sys.stderr)
+    return 1 if failures else 0

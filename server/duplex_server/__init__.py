@@ -1,0 +1,1 @@
+"""The ASGI app: one thin adapter for each protocol, over the same sessions and events."""
