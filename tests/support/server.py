@@ -1,0 +1,55 @@
+"""The real server on a loopback port, over any model."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from typing import NamedTuple
+
+from duplex.serving.runtime import Runtime
+from duplex.turns.detect import EnergyDetector
+from duplex_server.serve import bind, create_server
+
+
+class Served(NamedTuple):
+    port: int
+    runtime: Runtime
+
+    @property
+    def url(self):
+        return f"ws://127.0.0.1:{self.port}"
+
+    @property
+    def http(self):
+        return f"http://127.0.0.1:{self.port}"
+
+
+@contextlib.contextmanager
+def serving(model, detector=None, **settings):
+    """Serves `model`, or a Runtime that is already loaded, on a thread of its own."""
+    runtime = model if isinstance(model, Runtime) else Runtime(model, detector or EnergyDetector())
+    server = create_server(runtime, **settings)
+
+    async def serve(listener):
+        try:
+            await server.serve([listener])
+        finally:
+            await runtime.stop()
+
+    with bind("127.0.0.1", 0) as listener:
+        thread = threading.Thread(target=lambda: asyncio.run(serve(listener)))
+        thread.start()
+        try:
+            while thread.is_alive() and not server.started:
+                time.sleep(0.01)
+            yield Served(listener.getsockname()[1], runtime)
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+async def eventually(condition, seconds=20):
+    """Wait for something that another thread or process brings about."""
+    async with asyncio.timeout(seconds):
+        while not condition():
+            await asyncio.sleep(0.01)
