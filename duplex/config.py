@@ -61,6 +61,8 @@ UPDATABLE = (
 class EngineOptions:
     device: str | None = None
     dtype: Literal["float32", "bfloat16"] | None = None
+    int8_cache: bool = False
+    int8_weights: bool = False
     max_sessions: int | None = None
     window: Literal["pinned", "sliding"] = "pinned"
     cache_gb: float | None = None
@@ -152,6 +154,8 @@ _SESSION_RULES = {
 _ENGINE_RULES = {
     "device": Rule('"cpu", "cuda" or "cuda:N"', lambda value: str(value).split(":")[0] in ("cpu", "cuda"), str),
     "dtype": _choice("float32", "bfloat16"),
+    "int8_cache": _FLAG,
+    "int8_weights": _FLAG,
     "max_sessions": _integer(1, 4096),
     "window": _choice("pinned", "sliding"),
     "cache_gb": _number(0, 100_000),

@@ -14,6 +14,8 @@ from duplex.serving.line import Line
 from duplex.serving.worker import Worker
 from duplex.turns.detect import Detector, load_detector
 
+STOP_WAIT_S = 10.0  # for the running pass; a stuck worker must not hold up the exit
+
 log = logging.getLogger("duplex")
 
 
@@ -26,6 +28,7 @@ class Runtime:
         self.model = model
         self.worker = Worker(model, detector, time.monotonic)
         self.failure: DuplexError | None = None  # set once the worker has stopped, for whatever reason
+        self.busy_since: float | None = None  # when the running pass began
         self.connecting = 0  # sessions whose personas are being prepared
         self._work = threading.Event()
         self._thread = threading.Thread(target=self._run, name="duplex-worker", daemon=True)
@@ -49,16 +52,24 @@ class Runtime:
         if self.failure:
             line.close(self.failure)
 
-    async def stop(self) -> None:
-        self.failure = self.failure or DuplexError("engine_stopped", "The engine has stopped.")
+    def fail(self, error: DuplexError) -> None:
+        """End every call and take no more. Any thread may call this, even while the worker is stuck."""
+        self.failure = self.failure or error
+        self.worker.close_all(self.failure)
         self.wake()
-        await asyncio.to_thread(self._thread.join)
+
+    async def stop(self) -> None:
+        self.fail(DuplexError("engine_stopped", "The engine has stopped."))
+        await asyncio.to_thread(self._thread.join, STOP_WAIT_S)
 
     def _run(self) -> None:
         try:
             while not self.failure:
                 self._work.clear()
-                if not self.worker.run_pass():
+                self.busy_since = time.monotonic()
+                more = self.worker.run_pass()
+                self.busy_since = None
+                if not more:
                     self._work.wait(self.worker.wake_at() - time.monotonic() if self.worker.calls else None)
         except Exception:
             log.exception("The worker failed")

@@ -16,3 +16,8 @@ class Stats:
         default_factory=lambda: dict.fromkeys(("step", "move", "listen", "prefill"), 0.0)
     )  # model time, by kind of work
     recent_steps: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=1024))  # (rows, seconds)
+
+    def record_step(self, rows: int, seconds: float) -> None:
+        self.steps += 1
+        self.frames += rows
+        self.recent_steps.append((rows, seconds))

@@ -97,9 +97,7 @@ class Worker:
             with self._timed("step", self.scheduler.step_units(jobs)):
                 outputs = self.model.step([call.row() for call in calls])
             now = self.clock()
-            self.stats.steps += 1
-            self.stats.frames += len(jobs)
-            self.stats.recent_steps.append((len(jobs), now - started))
+            self.stats.record_step(len(jobs), now - started)
             for call, output in zip(calls, outputs, strict=True):
                 running = call.job.realtime and call.machine.state is not State.STARTING
                 self.stats.late_frames += running and now > (call.job.step_due or now)
@@ -145,5 +143,5 @@ class Worker:
                 )
 
     def close_all(self, error: DuplexError) -> None:
-        for line in [*self.arrivals, *(call.line for call in list(self.calls.values()))]:
+        for line in [*self.arrivals.copy(), *(call.line for call in list(self.calls.values()))]:
             line.close(error)

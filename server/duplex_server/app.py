@@ -1,6 +1,7 @@
 """The routes."""
 
 import statistics
+from pathlib import Path
 
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -10,10 +11,11 @@ from starlette.websockets import WebSocket
 
 from duplex.serving.runtime import Runtime
 from duplex.streaming import wire
+from duplex_server.demo import demo_routes
 from duplex_server.native import serve_native
 
 
-def create_app(runtime: Runtime) -> Starlette:
+def create_app(runtime: Runtime, demo: Path | None = None) -> Starlette:
     async def native(socket: WebSocket) -> None:
         await serve_native(socket, runtime)
 
@@ -48,5 +50,6 @@ def create_app(runtime: Runtime) -> Starlette:
             Route("/health", health),
             Route("/ready", ready),
             Route("/v1/models", models),
+            *(demo_routes(demo) if demo else []),
         ]
     )

@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+from pathlib import Path
 
 import uvicorn
 
@@ -31,10 +32,10 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def create_server(runtime: Runtime) -> uvicorn.Server:
+def create_server(runtime: Runtime, demo: Path | None = None) -> uvicorn.Server:
     return uvicorn.Server(
         uvicorn.Config(
-            create_app(runtime),
+            create_app(runtime, demo),
             ws="websockets-sansio",
             ws_max_size=wire.MAX_MESSAGE_BYTES,
             ws_per_message_deflate=False,  # audio does not deflate

@@ -14,6 +14,8 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", "--hf-repo", help="a hub name, a folder, or seeded:tiny, seeded:small or seeded:7b")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on a GPU; on a CPU, float32 if it fits")
+    add("--int8-cache", action="store_true", default=None, help="keep keys and values in 8 bits: twice the calls")
+    add("--int8-weights", action="store_true", default=None, help="keep weights in 8 bits: fits a 16 GB card")
     add("--max-sessions", type=int, metavar="N", help="the most calls at once (default: what memory holds)")
     add("--window", choices=["pinned", "sliding"], help="whether the persona stays in view (default: pinned)")
     add("--cache-gb", type=float, metavar="GB", help="device memory for calls (default: what is free)")

@@ -6,6 +6,7 @@ import sys
 
 from duplex.config import engine_options
 from duplex.serving.runtime import Runtime
+from duplex_clients.browser import DEMO
 from duplex_clients.cli.engine_flags import add_engine_arguments, engine_settings
 
 
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         async def serve() -> None:
             try:
-                await create_server(runtime).serve([listener])
+                await create_server(runtime, demo=DEMO).serve([listener])
             finally:
                 await runtime.stop()
 
