@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 
 from duplex import DuplexError, __version__
-from duplex_clients.cli import run, serve
+from duplex_clients.cli import bench, run, serve
 
-COMMANDS = {"serve": serve, "run": run}
+COMMANDS = {"serve": serve, "run": run, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
