@@ -11,6 +11,7 @@ from starlette.websockets import WebSocket
 
 from duplex.serving.runtime import Runtime
 from duplex.streaming import wire
+from duplex_server import chat, realtime
 from duplex_server.demo import demo_routes
 from duplex_server.native import serve_native
 
@@ -18,6 +19,12 @@ from duplex_server.native import serve_native
 def create_app(runtime: Runtime, demo: Path | None = None) -> Starlette:
     async def native(socket: WebSocket) -> None:
         await serve_native(socket, runtime)
+
+    async def moshi(socket: WebSocket) -> None:
+        await chat.serve_chat(socket, runtime)
+
+    async def openai(socket: WebSocket) -> None:
+        await realtime.serve_realtime(socket, runtime)
 
     async def health(request: Request) -> JSONResponse:
         info, steps = runtime.model.info, list(runtime.worker.stats.recent_steps)
@@ -47,6 +54,8 @@ def create_app(runtime: Runtime, demo: Path | None = None) -> Starlette:
     return Starlette(
         routes=[
             WebSocketRoute(wire.PATH, native),
+            WebSocketRoute(chat.PATH, moshi),
+            WebSocketRoute(realtime.PATH, openai),
             Route("/health", health),
             Route("/ready", ready),
             Route("/v1/models", models),

@@ -1,0 +1,86 @@
+"""Live Ogg Opus (RFC 7845), mono at the model's rate, for either end of a call."""
+
+import secrets
+import struct
+from collections.abc import Iterator
+
+import numpy as np
+
+from duplex.errors import DuplexError
+from duplex.frames import SAMPLE_RATE, Pcm
+from duplex.streaming.ogg import OggReader, Packet, write_page
+from duplex.streaming.resample import Resampler, import_av
+
+OPUS_RATE = 48_000  # what granule positions count, and what FFmpeg decodes to
+PACKET_SAMPLES = SAMPLE_RATE // 50
+PAGE_PACKETS = 4  # one 80 ms frame
+BIT_RATE = 32_000
+VENDOR = b"duplex"
+TAGS = b"OpusTags" + struct.pack("<I", len(VENDOR)) + VENDOR + struct.pack("<I", 0)
+MAPPING_AT = 18  # in OpusHead: 0 for mono and stereo
+
+
+class OpusEncoder:
+    def __init__(self) -> None:
+        self._av = import_av()
+        codec = self._codec = self._av.CodecContext.create("libopus", "w")
+        codec.sample_rate, codec.layout, codec.format, codec.bit_rate = SAMPLE_RATE, "mono", "flt", BIT_RATE
+        codec.options = {"frame_duration": "20", "application": "audio"}
+        codec.open()
+        self._serial = secrets.randbits(32)
+        self._pages = self._granule = 0
+
+    def push(self, pcm: Pcm) -> bytes:
+        """Whole pages for every 20 ms that is complete. The first call's begin with the stream's two headers."""
+        pages = [] if self._pages else [self._page([bytes(self._codec.extradata)]), self._page([TAGS])]
+        if len(pcm):
+            frame = self._av.AudioFrame.from_ndarray(np.ascontiguousarray(pcm)[None], "flt", "mono")
+            frame.sample_rate = SAMPLE_RATE
+            packets = [bytes(packet) for packet in self._codec.encode(frame)]
+            for start in range(0, len(packets), PAGE_PACKETS):
+                batch = packets[start : start + PAGE_PACKETS]
+                self._granule += len(batch) * PACKET_SAMPLES * OPUS_RATE // SAMPLE_RATE
+                pages.append(self._page(batch))
+        return b"".join(pages)
+
+    def _page(self, packets: list[bytes]) -> bytes:
+        self._pages += 1
+        return write_page(packets, self._serial, self._pages - 1, self._granule)
+
+
+class OpusDecoder:
+    """Every packet gives its whole duration at once, so 80 ms in is a frame out, about 7 ms late.
+
+    The header's pre-skip is not dropped. That would leave each frame waiting for the next packet, and
+    live encoders claim 80 ms whatever their delay is.
+    """
+
+    def __init__(self) -> None:
+        self._av = import_av()
+        self._codec = self._av.CodecContext.create("libopus", "r")
+        self._codec.layout = "mono"  # libopus mixes stereo down
+        self._reader, self._resampler = OggReader(), Resampler(OPUS_RATE, SAMPLE_RATE)
+        self._is_opus = True  # a stream whose headers were lost can still be decoded
+
+    def push(self, data: bytes) -> Iterator[Pcm | DuplexError]:
+        """Takes bytes split anywhere. Gives each packet's samples, or an error where something was skipped.
+
+        Decoding happens as you iterate, since a few kilobytes can hold minutes of audio.
+        """
+        decoded = (self._decode(item) if isinstance(item, Packet) else item for item in self._reader.push(data))
+        return (item for item in decoded if item is not None)
+
+    def _decode(self, packet: Packet) -> Pcm | DuplexError | None:
+        data = packet.data
+        if packet.first:
+            self._is_opus = data.startswith(b"OpusHead") and data[MAPPING_AT : MAPPING_AT + 1] == b"\0"
+            return None if self._is_opus else DuplexError("invalid_audio", "The Ogg stream is not mono or stereo Opus.")
+        if not self._is_opus or data.startswith(b"OpusTags"):
+            return None
+        try:
+            (frame,) = self._codec.decode(self._av.Packet(data))
+        except (self._av.FFmpegError, ValueError):
+            return DuplexError("invalid_audio", "Skipped a packet that is not valid Opus.")
+        pcm = self._resampler.push(frame.to_ndarray()[0] / np.float32(32768))
+        held_back = frame.samples * SAMPLE_RATE // OPUS_RATE - len(pcm)  # at the start only
+        return np.pad(pcm, (held_back, 0)) if held_back > 0 else pcm

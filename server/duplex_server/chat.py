@@ -1,0 +1,143 @@
+"""/api/chat, the protocol of Moshi and PersonaPlex: binary messages whose first byte is their kind."""
+
+import asyncio
+import enum
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from duplex.config import check_session_options
+from duplex.errors import DuplexError
+from duplex.events import AudioEvent, ErrorEvent, TextEvent, TurnEvent
+from duplex.frames import FRAME_S, SILENT_FRAME, Pcm
+from duplex.model.base import ModelInfo
+from duplex.serving.local import LocalLink
+from duplex.serving.runtime import Runtime
+from duplex.streaming.opus import OpusDecoder, OpusEncoder
+from duplex_server.sockets import MAX_EVENTS, first_to_finish, receive, say_goodbye, send
+from duplex_server.voices import voice_for
+
+PATH = "/api/chat"
+PING_S = 5.0  # the web page hangs up after 10 s without a message
+MAX_FAULTS = 100  # a client that has sent this many bad messages or pages speaks some other protocol
+
+SAMPLING = {
+    "text_temperature": ("text_temperature", float),
+    "text_topk": ("text_top_k", int),
+    "audio_temperature": ("audio_temperature", float),
+    "audio_topk": ("audio_top_k", int),
+}
+
+
+class Kind(enum.IntEnum):
+    HANDSHAKE, AUDIO, TEXT, CONTROL, METADATA, ERROR, PING = range(7)
+
+
+def message(kind: Kind, payload: bytes = b"") -> bytes:
+    return bytes([kind]) + payload
+
+
+def fatal(error: DuplexError) -> bytes:
+    return message(Kind.ERROR, error.message.encode())
+
+
+def session_options(query: Mapping[str, str], model: ModelInfo) -> dict[str, Any]:
+    options = {option: _number(query, name, kind) for name, (option, kind) in SAMPLING.items()}
+    voice = voice_for(model, query.get("voice_prompt"))
+    return check_session_options({**options, "prompt": query.get("text_prompt"), "voice": voice, "seed": _seed(query)})
+
+
+def _seed(query: Mapping[str, str]) -> int | None:
+    """A call has one seed, so the page's two become its halves. A negative one stands for none."""
+    given = (_number(query, name, int) for name in ("seed", "text_seed", "audio_seed"))
+    whole, text, audio = (None if seed is None or seed < 0 else seed for seed in given)
+    if whole is not None or (text is None and audio is None):
+        return whole
+    return ((text or 0) % 2**32 << 32) + (audio or 0) % 2**32
+
+
+def _number(query: Mapping[str, str], name: str, kind: type) -> Any:
+    try:
+        return kind(query[name]) if query.get(name) else None
+    except ValueError:
+        wanted = "a whole number" if kind is int else "a number"
+        raise DuplexError("invalid_option", f"{name} must be {wanted}, not {query[name][:20]!r}.") from None
+
+
+async def serve_chat(socket: WebSocket, runtime: Runtime) -> None:
+    await socket.accept()
+    try:
+        link = LocalLink(runtime, session_options(socket.query_params, runtime.model.info), MAX_EVENTS)
+        try:
+            await ChatCall(socket, link).run()
+        finally:
+            await link.close()
+        await say_goodbye(socket, None)
+    except DuplexError as error:
+        await say_goodbye(socket, fatal(error), 1013 if error.retry_after else 1008)
+    except WebSocketDisconnect:
+        pass
+
+
+class ChatCall:
+    def __init__(self, socket: WebSocket, link: LocalLink) -> None:
+        self._socket, self._link = socket, link
+        self._encoder, self._decoder = OpusEncoder(), OpusDecoder()
+        self._takes_turns = link.options.mode == "turn"
+        self._faults = 0
+        self._due = 0.0  # `turn` mode: when the next frame goes out
+
+    async def run(self) -> None:
+        """Reading starts at once: Moshi's client does not wait for the handshake."""
+        await first_to_finish(self._write(), self._read())
+
+    async def _read(self) -> None:
+        while True:
+            data = await receive(self._socket)
+            if isinstance(data, str) or not data or data[0] > max(Kind):
+                await self._complain(
+                    DuplexError("invalid_message", "A message is binary, and begins with a kind: 0-6.")
+                )
+            elif data[0] == Kind.AUDIO:  # as in the reference servers, no other kind does anything
+                for item in self._decoder.push(data[1:]):
+                    await (self._complain(item) if isinstance(item, DuplexError) else self._link.send(item))
+                    await asyncio.sleep(0)  # a long message must not hold up other calls
+
+    async def _complain(self, error: DuplexError) -> None:
+        self._faults += 1
+        if self._faults >= MAX_FAULTS:
+            raise DuplexError(error.code, f"Hanging up after {MAX_FAULTS} errors. The last: {error.message}")
+        await self._link.report(error)
+
+    async def _write(self) -> None:
+        await self._link.open()
+        await send(self._socket, message(Kind.HANDSHAKE))
+        self._due, between_turns = time.monotonic(), self._takes_turns
+        while True:
+            try:
+                async with asyncio.timeout(self._due - time.monotonic() if between_turns else PING_S):
+                    event = await self._link.receive()
+            except TimeoutError:
+                await (self._play(SILENT_FRAME) if between_turns else send(self._socket, message(Kind.PING)))
+                continue
+            match event:
+                case None:
+                    return
+                case AudioEvent():
+                    await self._play(event.pcm)
+                case TextEvent():
+                    await send(self._socket, message(Kind.TEXT, event.text.encode()))
+                case ErrorEvent():
+                    await send(self._socket, message(Kind.ERROR, event.message.encode()))
+                case TurnEvent(kind="agent_started" | "agent_ended"):
+                    between_turns = self._takes_turns and event.kind == "agent_ended"
+
+    async def _play(self, pcm: Pcm) -> None:
+        """In `turn` mode speech and silence share one beat, since the page throws away audio that comes early."""
+        if self._takes_turns:
+            now = time.monotonic()
+            await asyncio.sleep(self._due - now)
+            self._due = max(self._due, now - FRAME_S) + FRAME_S
+        await send(self._socket, message(Kind.AUDIO, self._encoder.push(pcm)))
