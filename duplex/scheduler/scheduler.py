@@ -89,6 +89,7 @@ class Scheduler:
         """Every real-time frame, and as many others as the budget allows, longest waiting first."""
         ready = [(job.step_due, job) for job in self.jobs if job.step_due is not None and job.can_step]
         rows = [job for _, job in ready if job.realtime]
+        budget = min([budget, *(due - MARGIN_S - now for due, job in ready if job.realtime)])
         for due, job in sorted((pair for pair in ready if not pair[1].realtime), key=lambda pair: pair[0]):
             starving = now > due + PATIENCE_S and all(row.realtime for row in rows)
             if starving or self._step_seconds([*rows, job]) <= budget:

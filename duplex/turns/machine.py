@@ -121,10 +121,10 @@ class TurnMachine:
             return
         if self._speech_ms:
             self._speech_ms += self._gap_ms
-            self._speech_end_ms = self.now_ms - FRAME_MS + speech_ms
         else:
-            self.onset_ms, self._speech_end_ms = self.now_ms - speech_ms, self.now_ms
+            self.onset_ms = self.now_ms - speech_ms
         self._speech_ms += speech_ms
+        self._speech_end_ms = self.now_ms  # the whole frame: where a soft ending fades out depends on the line
         self._gap_ms = 0
 
     def _react(self, speaking: bool) -> None:

@@ -1,0 +1,112 @@
+"""Seeded random calls: audio, commands and disconnects in any order, on too little memory."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from duplex.cache.pages import window_pages
+from duplex.commands import Clear, Commit, Interrupt, Played, Respond, Say
+from duplex.scheduler.costs import Cost, Costs
+from duplex.scheduler.job import Capacity
+from tests.support.audio import silence, tone
+from tests.support.scripted import ScriptedModel
+from tests.support.virtual import Rig
+
+CONTEXT = 160
+WINDOW = window_pages(CONTEXT)
+
+
+def improvise(rig, rng):
+    mode = rng.choice(["turn", "turn", "turn", "duplex"])
+    caller = rig.connect(
+        mode=mode,
+        prompt="word " * rng.choice([0, 20, 20, 60]),
+        realtime=rng.random() < 0.7,
+        endpointing="manual" if mode == "turn" and rng.random() < 0.3 else "vad",
+        barge_in=rng.random() < 0.7,
+        auto_respond=rng.random() < 0.8,
+        greeting=rng.choice([False, False, True, "Hello."]),
+        max_turn_ms=rng.choice([400, 4000]),
+    )
+    commands = [Commit(), Clear(), Respond(), Interrupt(), Say("A few words."), Say("And so ", final=False), Say("")]
+    for _ in range(rng.randint(1, 25)):
+        seconds = rng.choice([0.08, 0.3, 0.6, 1.5, 4])
+        match rng.choices(["speak", "pause", "stall", "command", "played", "update"], [4, 4, 1, 5, 1, 1])[0]:
+            case "speak":
+                caller.send(tone(seconds), burst=rng.random() < 0.2)
+            case "pause":
+                caller.send(silence(seconds), burst=rng.random() < 0.2)
+            case "stall":
+                caller.wait(seconds)
+            case "command":
+                caller.command(rng.choice(commands))
+            case "played":
+                caller.command(Played(rng.randint(0, 5), rng.randint(0, 2000)))
+            case "update":
+                endpointing = rng.choice(["vad", "manual"]) if mode == "turn" else "vad"
+                caller.update(**rng.choice([{"prompt": "new " * rng.randint(0, 60)}, {"endpointing": endpointing}]))
+    caller.hangs_up = rng.random() < 0.25
+    if caller.hangs_up:
+        rig.at(rig.now + rng.uniform(0, 15), caller.line.close)
+    return caller.end()
+
+
+def check_pages(scheduler):
+    """Every reference that the pools count is held by a call or by the prefix cache."""
+    residency = scheduler.residency
+    held = Counter(page for job in scheduler.jobs for page in job.table.pages)
+    held.update(residency.prefixes._pages.values())
+    for pool, sign in ((residency.pool, 1), (residency.host, -1)):
+        pages = range(1, pool.size + 1)
+        assert [pool.references(page) for page in pages] == [held[sign * page] for page in pages]
+    assert residency.unclaimed(scheduler.jobs) >= 0
+
+
+def check_boundaries(caller):
+    open_turns, seen = {}, set()
+    for event in caller.events:
+        if event.type == "audio" and (event.turn_id or caller.line.options.mode == "turn"):
+            assert event.turn_id == open_turns["agent"]
+        if event.type != "turn":
+            continue
+        role, _, edge = event.kind.partition("_")
+        if edge == "started":
+            assert role not in open_turns
+            assert event.turn_id not in seen
+            open_turns[role] = event.turn_id
+            seen.add(event.turn_id)
+        elif edge == "ended":
+            assert open_turns.pop(role) == event.turn_id
+        else:
+            assert open_turns["agent"] == event.turn_id
+    assert caller.hangs_up or not open_turns
+    assert [event.index for event in caller.audio] == list(range(len(caller.audio)))
+
+
+def play(seed):
+    rng = random.Random(seed)
+    costs = Costs(Cost(rng.choice([0.005, 0.04]), 0.001), Cost(0.001, 1e-4), Cost(0.005, 5e-4), Cost(0, 0.002))
+    capacity = Capacity(6, CONTEXT, rng.randint(1, 3) * WINDOW, rng.randint(0, 5) * WINDOW)
+    rig = Rig(ScriptedModel(chatty=rng.random() < 0.3, ignored_starts=rng.randint(0, 2), capacity=capacity, costs=costs))
+    scheduler = rig.worker.scheduler
+    rig.after_pass = lambda: check_pages(scheduler)
+    callers = []
+    for _ in range(6):
+        callers.append(improvise(rig, rng))
+        rig.run(rng.choice([0, 0.1, 3]))
+    rig.run(0.001)
+    admitted = [caller for caller in callers if not caller.error or caller.error.code != "server_full"]
+    rig.finish(*admitted, within=300)  # none starves, and none fails
+    rig.run(0.1)
+
+    assert admitted
+    for caller in admitted:
+        check_boundaries(caller)
+    assert scheduler.residency.pool.free + len(scheduler.residency.prefixes) == capacity.pages
+    assert scheduler.residency.host.free == capacity.host_pages
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_turns_stay_legal_pages_stay_counted_and_every_call_ends(seed):
+    play(seed)

@@ -1,0 +1,169 @@
+"""What the scheduler makes of boundaries, deadlines and memory."""
+
+import numpy as np
+import pytest
+
+from duplex.cache.pages import PAGE, window_pages
+from duplex.commands import Respond
+from duplex.frames import FRAME_S
+from duplex.scheduler.costs import Cost, Costs
+from duplex.scheduler.job import Capacity
+from tests.support.audio import joined, silence, tone
+from tests.support.scripted import REPLY, ScriptedModel
+from tests.support.virtual import Rig
+
+CONTEXT = 320
+WINDOW = window_pages(CONTEXT)
+
+
+def costs(step=0.01, per_frame=0.001, per_page=0.0005):
+    return Costs(Cost(step, 1e-4), Cost(0.001, 1e-4), Cost(0.005, per_frame), Cost(0, per_page))
+
+
+def words(count, word="word"):
+    return " ".join([word] * count)
+
+
+def test_idle_calls_cost_no_model_work():
+    rig = Rig(ScriptedModel())
+    callers = [rig.connect(mode="turn").send(silence(10)) for _ in range(8)]
+    rig.run(0.5)
+    spent = dict(rig.worker.stats.seconds)
+    rig.run(10)
+    assert all(caller.line.ready for caller in callers)
+    assert rig.worker.stats.seconds == spent
+
+
+def test_a_users_turn_goes_in_as_spans_and_is_caught_up_when_it_ends():
+    rig = Rig(ScriptedModel(costs=costs()))
+    caller = rig.connect(mode="turn").send(joined(silence(1), tone(8), silence(1)))
+    spans, prefill = [], rig.model.prefill
+    rig.run(0.9)
+    rig.model.prefill = lambda given: (spans.extend(span.count for span in given), prefill(given))
+    rig.run(8.4)
+    assert rig.worker.stats.steps == 0
+    assert np.median(spans) == 8
+    rig.run(1)
+    assert spans[-1] <= 4
+    assert caller.time_of(caller.first("agent_started")) - 9.04 < 0.48 + 0.08 + 0.02
+
+
+def test_a_long_persona_is_prefilled_in_the_slack_and_other_calls_keep_their_deadlines():
+    rig = Rig(ScriptedModel(costs=costs(step=0.02)))
+    others = [rig.connect(mode="duplex").send(silence(20), at=0.5 + 0.023 * i) for i in range(3)]
+    rig.run(2)
+    newcomer = rig.connect(mode="duplex", prompt=words(375))  # as long as a voice clip of 30 s
+    rig.run(4)
+    assert newcomer.line.ready
+    assert max(max(other.latencies()) for other in others) <= FRAME_S
+    assert rig.worker.stats.late_frames == 0
+
+
+def test_prefill_is_not_starved_by_steps_that_leave_no_slack():
+    rig = Rig(ScriptedModel(costs=costs(step=0.06)))
+    rig.connect(mode="duplex").send(silence(30))
+    rig.run(1)
+    newcomer = rig.connect(mode="turn", prompt=words(100, "other"))
+    rig.run(5)
+    assert newcomer.line.ready
+
+
+def test_calls_without_a_deadline_do_not_make_a_live_one_late():
+    model = ScriptedModel(costs=Costs(Cost(0.01, 0.008), *(Cost(1e-4, 1e-6) for _ in range(3))))
+    rig = Rig(model)
+    live = rig.connect(mode="duplex").send(silence(12), at=0.2)
+    files = [rig.connect(mode="duplex", realtime=False).send(silence(4), burst=True).end() for _ in range(12)]
+    rig.finish(*files)
+    assert max(live.latencies()) <= FRAME_S
+
+
+def prefilled_for(rig, **options):
+    before = rig.worker.stats.prefilled_frames
+    caller = rig.connect(mode="turn", **options)
+    rig.run(1)
+    assert caller.line.ready
+    caller.line.close()
+    return rig.worker.stats.prefilled_frames - before
+
+
+def test_a_repeated_persona_needs_only_its_last_partial_page():
+    rig = Rig(ScriptedModel())
+    assert prefilled_for(rig, voice="NATF0", prompt=words(100)) == 150
+    assert prefilled_for(rig, voice="NATF0", prompt=words(100)) == 150 % PAGE
+    assert prefilled_for(rig, voice="NATF0", prompt=words(50) + " " + words(50, "else")) == 150 - 96
+    assert prefilled_for(rig, voice="NATF2", prompt=words(100)) == 150
+
+
+def test_callers_who_connect_together_compute_a_shared_persona_once():
+    rig = Rig(ScriptedModel())
+    callers = [rig.connect(mode="turn", prompt=words(100)) for _ in range(5)]
+    rig.run(1)
+    assert rig.worker.stats.prefilled_frames == 144 + 5 * 6
+    assert len({tuple(caller.call.job.table.pages[:9]) for caller in callers}) == 1
+
+
+@pytest.mark.parametrize(("mode", "fit"), [("duplex", 3), ("turn", 7)])
+def test_admission_counts_what_a_call_can_grow_to(mode, fit):
+    rig = Rig(ScriptedModel(capacity=Capacity(64, CONTEXT, 3 * WINDOW, 5 * WINDOW)))
+    callers = [rig.connect(mode=mode) for _ in range(fit + 1)]
+    rig.run(0.001)
+    assert [caller.closed for caller in callers] == [False] * fit + [True]
+    assert (callers[-1].error.code, callers[-1].error.retry_after) == ("server_full", 5)
+    callers[0].line.close()
+    again = rig.connect(mode=mode)
+    rig.run(1)
+    assert again.line.ready
+
+
+def test_admission_counts_the_measured_step_time():
+    rig = Rig(ScriptedModel(costs=Costs(Cost(0.02, 0.01), *(Cost(1e-4, 1e-6) for _ in range(3)))))
+    callers = [rig.connect(mode="duplex") for _ in range(8)]
+    rig.run(1)
+    assert sum(caller.line.ready for caller in callers) == 4
+    assert "a step would take 70 ms" in callers[-1].error.message
+
+
+def test_under_memory_pressure_a_reply_may_start_late_but_never_stalls():
+    rig = Rig(ScriptedModel(capacity=Capacity(8, CONTEXT, 2 * WINDOW, 5 * WINDOW), costs=costs()))
+    callers = [rig.connect(mode="turn", prompt=words(20, f"p{i}")) for i in range(6)]
+    for i, caller in enumerate(callers):
+        caller.send(joined(silence(1 + 0.1 * i), tone(20), silence(30))).end()
+    rig.finish(*callers)
+    assert rig.worker.stats.moved_pages > 0
+    assert max(caller.time_of(caller.audio[0]) for caller in callers) > 25  # some had to wait for room
+    for caller in callers:
+        assert caller.transcripts == [REPLY]
+        assert np.diff([caller.time_of(event) for event in caller.audio]).max() < 1.5 * FRAME_S
+
+
+def test_a_parked_call_is_restored_during_the_users_pause():
+    rig = Rig(ScriptedModel(capacity=Capacity(8, CONTEXT, WINDOW, 3 * WINDOW), costs=costs(per_page=0.005)))
+    first, second = (rig.connect(mode="turn", prompt=words(180, name)) for name in "ab")
+    second.command(Respond(), at=1)
+    first.send(joined(tone(1.04), silence(2)), at=8)
+    rig.run(9.1)
+    assert first.call.job.parked > 0
+    rig.run(0.4)
+    assert first.call.job.parked == 0
+    assert "user_ended" not in first.kinds
+
+
+def test_one_call_passes_the_window_beside_another_in_constant_memory():
+    rig = Rig(ScriptedModel(chatty=True, capacity=Capacity(2, CONTEXT, 2 * WINDOW)))
+    old = rig.connect(mode="duplex").send(silence(120))
+    rig.run(100)
+    young = rig.connect(mode="duplex", voice="NATF0").send(silence(20))
+    rig.run(20.01)
+    assert (len(old.audio), len(young.audio)) == (1501, 251)
+    assert len(old.call.job.table.pages) <= WINDOW
+
+
+def test_a_failure_in_one_calls_row_ends_only_that_call(caplog):
+    rig = Rig(ScriptedModel())
+    bad, good = (rig.connect(mode="duplex").send(silence(2)).end() for _ in range(2))
+    rig.run(1)
+    bad.call.stream.step = lambda pcm, directive: FloatingPointError("not finite")
+    rig.finish(good)
+    assert bad.error.code == "internal_error"
+    assert bad.line.id in caplog.text
+    assert len(good.audio) == 26

@@ -1,0 +1,143 @@
+"""The real worker on a virtual clock, so that timing can be tested at any machine's speed."""
+
+import dataclasses
+import heapq
+import itertools
+
+from duplex.commands import End
+from duplex.config import SessionOptions
+from duplex.frames import FRAME_S
+from duplex.serving.line import Change, Line
+from duplex.serving.worker import Worker
+from duplex.streaming.buffers import Outbox
+from duplex.streaming.pacing import Frame
+from duplex.streaming.pcm import Framer
+from duplex.turns.detect import EnergyDetector
+
+
+class Caller(Outbox):
+    """Reads each event the moment it is sent, unless `reading` is off."""
+
+    def __init__(self, rig, options):
+        super().__init__(limit=100)
+        self.rig, self.reading = rig, True
+        self.events, self.times = [], {}  # id(event) -> when it was sent
+        self.sent_at = []  # when each input frame arrived
+        self.line = Line(SessionOptions(**options).resolved(rig.model.info.modes[0]), self, lambda: None)
+        self.line.persona = rig.model.prepare(options.get("prompt"), options.get("voice"))
+        self._next_frame_at = rig.now
+
+    def put(self, event):
+        if not self.reading:
+            return super().put(event)
+        self.events.append(event)
+        self.times[id(event)] = self.rig.now
+
+    def deliver(self, pcm):
+        self.line.inbox.put(Frame(pcm, self.rig.arrival, len(self.sent_at)))
+        self.sent_at.append(self.rig.arrival)
+
+    def send(self, pcm, at=None, burst=False):
+        """Each frame arrives when it has been spoken, following the last `send`; or all together, in a `burst`."""
+        framer = Framer(self.line.options.input_rate)
+        when = max(self._next_frame_at, self.rig.now) if at is None else at
+        for frame in framer.push(pcm) + framer.flush():
+            when += 0 if burst else FRAME_S
+            self.rig.at(when, lambda frame=frame: self.deliver(frame))
+        self._next_frame_at = when
+        return self
+
+    def wait(self, seconds):
+        """Send nothing for a while."""
+        self._next_frame_at = max(self._next_frame_at, self.rig.now) + seconds
+
+    def command(self, command, at=None):
+        """By default, right after the audio sent so far."""
+        when = max(self._next_frame_at, self.rig.now) if at is None else at
+        self.rig.at(when, lambda: self.line.inbox.put(command))
+        return self
+
+    def update(self, at=None, **changes):
+        options = dataclasses.replace(self.line.options, **changes)
+        persona = self.rig.model.prepare(options.prompt, options.voice) if "prompt" in changes else None
+        return self.command(Change(options, persona), at)
+
+    def end(self):
+        return self.command(End())
+
+    @property
+    def call(self):
+        return next(call for call in self.rig.worker.calls.values() if call.line is self.line)
+
+    def of_type(self, kind):
+        return [event for event in self.events if event.type == kind]
+
+    @property
+    def audio(self):
+        return self.of_type("audio")
+
+    @property
+    def kinds(self):
+        return [event.kind for event in self.of_type("turn")]
+
+    @property
+    def codes(self):
+        return [event.code for event in self.events if event.type in ("warning", "error")]
+
+    @property
+    def transcripts(self):
+        return [event.text for event in self.of_type("transcript")]
+
+    def first(self, kind):
+        return next(event for event in self.of_type("turn") if event.kind == kind)
+
+    def time_of(self, event):
+        return self.times[id(event)]
+
+    def latencies(self):
+        """Seconds from each input frame to the first output that it unlocked."""
+        first = {event.input_index: event for event in reversed(self.audio) if event.input_index >= 0}
+        return [self.time_of(event) - self.sent_at[index] for index, event in sorted(first.items())]
+
+
+class Rig:
+    def __init__(self, model, detector=None):
+        self.now = self.arrival = 0.0
+        self.model, model.spend = model, self._spend
+        self.worker = Worker(model, detector or EnergyDetector(), lambda: self.now)
+        self.after_pass = lambda: None
+        self._agenda, self._order = [], itertools.count()
+
+    def _spend(self, seconds):
+        self.now += seconds
+
+    def at(self, when, action):
+        heapq.heappush(self._agenda, (when, next(self._order), action))
+
+    def connect(self, caller_type=Caller, **options):
+        caller = caller_type(self, options)
+        self.worker.arrivals.append(caller.line)
+        return caller
+
+    def run(self, seconds):
+        until = self.now + seconds
+        while self.now < until:
+            while self._agenda and self._agenda[0][0] <= self.now:
+                self.arrival, _, action = heapq.heappop(self._agenda)  # it may have come while the model was busy
+                action()
+            more = self.worker.run_pass()
+            self.after_pass()
+            self.now += 1e-5  # so that a worker that spins cannot stop the clock
+            if not more:
+                arrives = self._agenda[0][0] if self._agenda else until
+                self.now = max(self.now, min(until, arrives, self.worker.wake_at()))
+
+    def finish(self, *callers, within=600):
+        """Run until these calls have ended."""
+        deadline = self.now + within
+        while not all(caller.closed for caller in callers):
+            assert self.now < deadline, "a call did not end"
+            self.run(1)
+        for caller in callers:
+            if caller.error:
+                raise caller.error
