@@ -1,0 +1,67 @@
+"""Drives the model with no worker and no clock: for checks, scoring and benchmarks."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from duplex.cache.pages import PageTable
+from duplex.config import SessionOptions
+from duplex.frames import Pcm
+from duplex.model.base import Directive, Output, Row, Span
+from duplex.model.personaplex.model import PersonaPlex
+from duplex.model.personaplex.stream import PersonaPlexStream
+from duplex.prefill.persona import Persona
+from duplex.scheduler.background import MOST_UNITS
+from duplex.scheduler.job import Job, Phase
+from duplex.scheduler.residency import Residency
+
+
+class DirectCall(NamedTuple):
+    stream: PersonaPlexStream
+    job: Job
+
+
+class Direct:
+    """Takes the model's whole cache, so no engine may be serving from the same model."""
+
+    def __init__(self, model: PersonaPlex) -> None:
+        self.model = model
+        self.residency = Residency(model.capacity)
+        self._slots = set(range(1, model.capacity.sessions + 1))
+
+    def open(self, persona: Persona, **options: Any) -> DirectCall:
+        slot = min(self._slots)
+        self._slots.remove(slot)
+        stream = self.model.open(persona, SessionOptions(**options).resolved("duplex"), slot)
+        table = PageTable(self.model.capacity.context, stream.pinned)
+        return DirectCall(stream, Job(stream, table, slot, True, False, Phase.SPEAKING, due=0))
+
+    def close(self, *calls: DirectCall) -> None:
+        for call in calls:
+            self.residency.release(call.job)
+            self._slots.add(call.job.slot)
+
+    def next_span(self, call: DirectCall, most: int = MOST_UNITS) -> Span[PersonaPlexStream]:
+        """As many of the call's unread frames as can go in one pass, with their pages in place."""
+        self.residency.publish_prefix(call.job)
+        self.residency.slide(call.job)
+        count = min(most, call.stream.unread, call.job.table.room(self.model.capacity.window))
+        self.residency.grow(call.job, count)
+        return Span(call.stream, call.job.table, count)
+
+    def prefill(self, calls: Sequence[DirectCall], most: int = MOST_UNITS) -> None:
+        """Read all that these calls have waiting, packed together, at most `most` frames of each to a pass."""
+        while spans := [self.next_span(call, most) for call in calls if call.stream.unread]:
+            self.model.prefill(spans)
+
+    def step(
+        self, calls: Sequence[DirectCall], frames: Sequence[Pcm | None], directive: Directive = Directive.FREE
+    ) -> list[Output]:
+        for call in calls:
+            self.residency.grow(call.job, 1)
+        rows = [Row(call.stream, call.job.table, pcm, directive) for call, pcm in zip(calls, frames, strict=True)]
+        outputs = []
+        for output in self.model.step(rows):
+            if isinstance(output, Exception):
+                raise output
+            outputs.append(output)
+        return outputs

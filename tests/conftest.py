@@ -1,0 +1,33 @@
+import shutil
+
+import pytest
+import torch
+
+from tests.support.checkpoints import load, reconfigured, write_checkpoint
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def window_folder(tiny_folder):
+    """Makes the tiny checkpoint with another context."""
+
+    def make(context):
+        folder = tiny_folder.with_name(f"context-{context}")
+        return folder if folder.exists() else reconfigured(shutil.copytree(tiny_folder, folder), context=context)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    """The conformance model. A test may drive it, or serve it, as long as it leaves no call running."""
+    return load(tiny_folder)

@@ -1,0 +1,40 @@
+"""The conformance data, and checkpoint folders with seeded weights."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+from safetensors.torch import save_file
+
+from duplex.config import engine_options
+from duplex.frames import FRAME_SAMPLES
+from duplex.model.personaplex.load import load_personaplex
+from duplex.model.personaplex.seeded import seeded_tensor
+from duplex.streaming.files import AudioFile
+
+DATA = Path(__file__).parents[1] / "data" / "conformance"
+TINY = dict(np.load(DATA / "tiny.npz"))
+PROMPT = str(TINY["prompt"])
+USER = AudioFile(DATA / "user.wav").read()
+USER_FRAMES = list(USER.reshape(-1, FRAME_SAMPLES))
+CONFORMING = {"prompt": PROMPT, "voice": "alto", "greedy": True, "realtime": False}
+
+
+def write_checkpoint(folder, edit=lambda file, tensors: tensors, **config):
+    """The tiny checkpoint with its two weight files. `edit` may change each file's tensors."""
+    shutil.copytree(DATA / "tiny", folder)
+    for file, shapes in json.loads((folder / "tensors.json").read_text()).items():
+        tensors = {name: seeded_tensor(name, tuple(shape)) for name, shape in shapes.items()}
+        save_file({name: tensor.contiguous() for name, tensor in edit(file, tensors).items()}, folder / file)
+    return reconfigured(folder, **config)
+
+
+def reconfigured(folder, **config):
+    path = folder / "config.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **config}))
+    return folder
+
+
+def load(name, **options):
+    return load_personaplex(str(name), engine_options({"device": "cpu", "max_sessions": 6, **options}))
