@@ -1,9 +1,13 @@
+import os
 import shutil
 
 import pytest
 import torch
 
 from tests.support.checkpoints import load, reconfigured, write_checkpoint
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 
 def pytest_runtest_setup(item):

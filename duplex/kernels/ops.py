@@ -1,6 +1,5 @@
 """The operators that a model is built from, as a set that can be swapped whole."""
 
-import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,16 +17,35 @@ class Kernels(NamedTuple):
     embed_sum: Callable[..., Tensor]
     depth_attention: Callable[..., Tensor]
     sample: Callable[..., Tensor]
+    int8_linear: Callable[..., Tensor]
 
 
-def _triton(module: str, name: str) -> Callable[..., Tensor]:
-    """Triton is imported by the first launch, so a machine without a GPU does not need it."""
+PLAIN = Kernels(
+    attention.paged_attention,
+    twins.rope_write,
+    twins.add_norm,
+    twins.gate,
+    twins.embed_sum,
+    twins.depth_attention,
+    twins.sample,
+    twins.int8_linear,
+)
 
-    def launch(*args: Any) -> Tensor:
-        result: Tensor = getattr(importlib.import_module(f"duplex.kernels.triton.{module}"), name)(*args)
-        return result
 
-    return launch
+def triton_kernels() -> Kernels:
+    """Triton is imported here, so a machine without a GPU does not need it."""
+    from duplex.kernels.triton import attention, depth, linear, rope, rows, sampling
+
+    return Kernels(
+        attention.paged_attention,
+        rope.rope_write,
+        rows.add_norm,
+        rows.gate,
+        rows.embed_sum,
+        depth.depth_attention,
+        sampling.sample,
+        linear.int8_linear,
+    )
 
 
 def _fake_attention(queries: Tensor, *_: Any) -> Tensor:
@@ -38,19 +56,11 @@ def _fake_attention(queries: Tensor, *_: Any) -> Tensor:
 _library = torch.library.Library("duplex", "DEF")
 _library.define("paged_attention" + torch.library.infer_schema(attention.paged_attention, mutates_args=()))
 _library.impl("paged_attention", attention.paged_attention, "CPU")
-_library.impl("paged_attention", _triton("attention", "paged_attention"), "CUDA")
+_library.impl("paged_attention", lambda *args: triton_kernels().paged_attention(*args), "CUDA")
 torch.library.register_fake("duplex::paged_attention", _fake_attention, lib=_library)
-
-PLAIN = Kernels(
-    attention.paged_attention,
-    twins.rope_write,
-    twins.add_norm,
-    twins.gate,
-    twins.embed_sum,
-    twins.depth_attention,
-    twins.sample,
-)
 
 
 def fast_kernels(device: torch.device) -> Kernels:
-    return PLAIN._replace(paged_attention=torch.ops.duplex.paged_attention.default)
+    """The set that a step can be captured with: nothing in it reads a tensor on the host."""
+    kernels = triton_kernels() if device.type == "cuda" else PLAIN
+    return kernels._replace(paged_attention=torch.ops.duplex.paged_attention.default)

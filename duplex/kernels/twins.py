@@ -72,3 +72,8 @@ def sample(logits: Tensor, temperature: Tensor, top_k: Tensor, uniform: Tensor) 
     cumulative = weights.cumsum(-1)
     drawn = (cumulative <= cumulative[:, -1:] * uniform[:, None]).sum(-1).clamp(max=logits.shape[1] - 1)
     return torch.where(temperature > 0, drawn, argmax[:, 0])
+
+
+def int8_linear(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    """x: [tokens, inputs]; weight: [outputs, inputs] in int8; scales: [outputs]."""
+    return F.linear(x, weight.to(x.dtype)).mul_(scales)

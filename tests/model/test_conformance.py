@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from duplex import DuplexSession, Engine
-from duplex.frames import FRAME_SAMPLES
+from duplex.frames import FRAME_SAMPLES, SILENT_FRAME
 from duplex.kernels.ops import PLAIN
 from duplex.model.base import Directive
 from duplex.model.personaplex.direct import Direct
@@ -94,8 +94,8 @@ def test_prefill_equals_stepping_every_frame_of_the_persona(tiny):
     tape._unread = frames[:0]
     for frame in frames[:-1]:
         tape.pending = frame
-        direct.step([call], [None])
-    tape.pending, call.stream.decoded = frames[-1], 0
+        direct.step([call], [SILENT_FRAME])  # the frame's own user codes take the place of these
+    tape.pending, call.stream.encoded, call.stream.decoded = frames[-1], 0, 0
     run = step_through(direct, call, [None, *USER_FRAMES])
     assert_conforms(run, "free")
     assert_close(run.pcm[: len(USER)], TINY["free_pcm"])

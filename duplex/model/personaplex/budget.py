@@ -30,6 +30,14 @@ class Budget:
     page_bytes: int
 
 
+def _weight_bytes(geometry: Geometry, dtype: torch.dtype, int8_weights: bool) -> int:
+    total = used_size(mimi_layout(geometry.mimi)) * 4
+    for name, stored in lm_layout(geometry).items():
+        is_int8 = int8_weights and ".layers." in name and len(stored.shape) == 2
+        total += stored.used_size + 4 * stored.rows if is_int8 else stored.used_size * dtype.itemsize
+    return total
+
+
 def plan_budget(
     name: str, geometry: Geometry, options: EngineOptions, on_gpu: bool, free: int, host_free: int
 ) -> Budget:
@@ -46,17 +54,20 @@ def plan_budget(
     workspace = MAX_CLIP_SECONDS * SAMPLE_RATE * geometry.mimi.filters * 4 * 6 + stack.dim * 2**17
 
     for dtype in dtypes:
-        weight_bytes = used_size(lm_layout(geometry)) * dtype.itemsize + used_size(mimi_layout(geometry.mimi)) * 4
-        page = page_bytes(stack.layers, stack.heads, stack.head_dim, dtype)
+        cache_dtype = torch.int8 if options.int8_cache else dtype
+        weight_bytes = _weight_bytes(geometry, dtype, options.int8_weights)
+        page = page_bytes(stack.layers, stack.heads, stack.head_dim, cache_dtype)
         call_bytes = window * page + slot_bytes
         spare = free - weight_bytes - workspace - slot_bytes - page
         if spare >= call_bytes:
             break
     else:
+        smaller = "" if options.int8_weights else "pass --int8-weights, "
         raise DuplexError(
             "out_of_memory",
             f"{name} needs {(free - spare + call_bytes) / GB:.1f} GB for its weights and one call, and "
-            f"{free / GB:.1f} GB is free on the {'GPU' if on_gpu else 'host'}. Free some, or use a larger machine.",
+            f"{free / GB:.1f} GB is free on the {'GPU' if on_gpu else 'host'}. "
+            f"Free some, {smaller}or use a larger machine.",
         )
 
     if not on_gpu:
@@ -79,4 +90,4 @@ def plan_budget(
     sessions = min(sessions, (spare + host_bytes) // call_bytes, (spare - window * page) // slot_bytes)
     pages = min((spare - sessions * slot_bytes) // page, sessions * window + PREFIX_PAGES)
     host_pages = min(host_bytes // page, max(0, sessions * window - pages + PAGE)) if pages < sessions * window else 0
-    return Budget(dtype, dtype, Capacity(sessions, stack.context, pages, host_pages), weight_bytes, page)
+    return Budget(dtype, cache_dtype, Capacity(sessions, stack.context, pages, host_pages), weight_bytes, page)

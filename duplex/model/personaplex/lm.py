@@ -11,14 +11,9 @@ from duplex.cache.store import LayerCache
 from duplex.kernels.ops import Kernels
 from duplex.model.personaplex.attention import Placement, RotaryAttention
 from duplex.model.personaplex.geometry import Geometry
+from duplex.model.personaplex.linear import Linear, dense
 from duplex.model.personaplex.weights import Weights
 from duplex.prefill.columns import CARD, CODES
-
-Linear = Callable[[Tensor], Tensor]
-
-
-def linear(weight: Tensor) -> Linear:
-    return lambda x: F.linear(x, weight)
 
 
 class Layer(NamedTuple):
@@ -31,11 +26,12 @@ class Layer(NamedTuple):
 
     def feed_forward(self, ops: Kernels, x: Tensor, attended: Tensor) -> Tensor:
         """Add attention's result to `x`, and return what the feed-forward block adds next."""
-        return self.narrow(ops.gate(self.widen(ops.add_norm(x, self.out(attended), self.norm2))))
+        normed = ops.add_norm(x, self.out(ops, attended), self.norm2)
+        return self.narrow(ops, ops.gate(self.widen(ops, normed)))
 
 
 class Temporal:
-    def __init__(self, geometry: Geometry, weights: Weights) -> None:
+    def __init__(self, geometry: Geometry, weights: Weights, linear: Callable[[Tensor], Linear]) -> None:
         self._attention = RotaryAttention(geometry.temporal, weights.device)
         tables = [weights["text_emb.weight"], *(weights[f"emb.{k}.weight"] for k in range(2 * CODES))]
         self._embeddings = torch.cat(tables)
@@ -54,7 +50,7 @@ class Temporal:
             for name in (f"transformer.layers.{i}" for i in range(geometry.temporal.layers))
         ]
         self._out_norm = weights["out_norm.alpha"].flatten()
-        self.text_logits = linear(weights["text_linear.weight"])
+        self.text_logits = dense(weights["text_linear.weight"])
 
     def embed(self, ops: Kernels, columns: Tensor) -> Tensor:
         """[tokens, 17] -> [tokens, dim]"""
@@ -67,7 +63,8 @@ class Temporal:
         turns = self._attention.turns(place.positions)
         x, delta = torch.zeros_like(inputs), inputs  # each norm first adds the previous block's result
         for layer, cache in zip(self._layers, caches, strict=True):
-            queries = self._attention.write(ops, layer.qkv(ops.add_norm(x, delta, layer.norm1)), turns, place, cache)
+            qkv = layer.qkv(ops, ops.add_norm(x, delta, layer.norm1))
+            queries = self._attention.write(ops, qkv, turns, place, cache)
             if cache_only and layer is self._layers[-1]:
                 return x
             delta = layer.feed_forward(ops, x, self._attention.read(ops, queries, place, cache))
@@ -77,12 +74,12 @@ class Temporal:
 class Depth:
     """Eight steps, each with its own weights, that choose the agent's codes in order."""
 
-    def __init__(self, geometry: Geometry, weights: Weights) -> None:
+    def __init__(self, geometry: Geometry, weights: Weights, linear: Callable[[Tensor], Linear]) -> None:
         self._stack = geometry.depth
-        self._inputs = linear(torch.cat([weights[f"depformer_in.{step}.weight"] for step in range(CODES)]))
+        self._inputs = dense(torch.cat([weights[f"depformer_in.{step}.weight"] for step in range(CODES)]))
         self._embeddings = [weights["depformer_text_emb.weight"]]
         self._embeddings += [weights[f"depformer_emb.{step}.weight"] for step in range(CODES - 1)]
-        self._heads = [linear(weights[f"linears.{step}.weight"]) for step in range(CODES)]
+        self._heads = [dense(weights[f"linears.{step}.weight"]) for step in range(CODES)]
         self._steps: list[list[Layer]] = [[] for _ in range(CODES)]
         for name in (f"depformer.layers.{i}" for i in range(geometry.depth.layers)):
             norm1, norm2 = weights[f"{name}.norm1.alpha"].flatten(), weights[f"{name}.norm2.alpha"].flatten()
@@ -96,12 +93,12 @@ class Depth:
     def __call__(self, ops: Kernels, hidden: Tensor, text: Tensor, choose: Callable[[int, Tensor], Tensor]) -> None:
         """`choose(step, logits)` returns the token that the next step sees."""
         batch, stack = len(hidden), self._stack
-        inputs = self._inputs(hidden).view(batch, CODES, -1).transpose(0, 1).contiguous()  # [steps, batch, dim]
+        inputs = self._inputs(ops, hidden).view(batch, CODES, -1).transpose(0, 1).contiguous()  # [steps, batch, dim]
         caches = hidden.new_empty(stack.layers, batch, 2, stack.heads, CODES, stack.head_dim).unbind()
         token = text
         for step, layers in enumerate(self._steps):
             x, delta = inputs[step], F.embedding(token, self._embeddings[step])
             for layer, cache in zip(layers, caches, strict=True):
-                qkv = layer.qkv(ops.add_norm(x, delta, layer.norm1)).view(batch, 3, stack.heads, -1)
+                qkv = layer.qkv(ops, ops.add_norm(x, delta, layer.norm1)).view(batch, 3, stack.heads, -1)
                 delta = layer.feed_forward(ops, x, ops.depth_attention(qkv, cache, step).view(batch, -1))
-            token = choose(step, self._heads[step](x + delta))
+            token = choose(step, self._heads[step](ops, x + delta))

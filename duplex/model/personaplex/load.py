@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -46,13 +47,13 @@ def load_personaplex(name: str, options: EngineOptions) -> PersonaPlex:
         torch.set_float32_matmul_precision("highest")  # TF32 would change the codec's codes
 
     try:
-        network = build_network(name, checkpoint, budget.dtype, device)
+        network = build_network(name, checkpoint, budget.dtype, device, options.int8_weights)
         memory = network.allocate(capacity.sessions, capacity.pages, capacity.host_pages, budget.cache_dtype)
         runner = Runner(network, memory, PLAIN if on_gpu else fast_kernels(device))
         model = PersonaPlex(name, network, memory, runner, capacity, tokenizer, voices, options.window == "pinned")
         with model.on_device():
             if on_gpu:
-                adopt_fast_path(model, fast_kernels(device), CudaGraphs())
+                adopt_fast_path(model, partial(fast_kernels, device), CudaGraphs())
             model.costs = measure_costs(model, budget.page_bytes / budget.weight_bytes)
     except (torch.OutOfMemoryError, MemoryError):
         raise DuplexError(
@@ -61,7 +62,9 @@ def load_personaplex(name: str, options: EngineOptions) -> PersonaPlex:
     return model
 
 
-def build_network(name: str, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Network:
+def build_network(
+    name: str, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, int8_weights: bool = False
+) -> Network:
     layouts = lm_layout(checkpoint.geometry), mimi_layout(checkpoint.geometry.mimi)
     lm, mimi = (
         Weights(checkpoint.lm, layouts[0], dtype, device),
@@ -69,14 +72,14 @@ def build_network(name: str, checkpoint: Checkpoint, dtype: torch.dtype, device:
     )
     with progress_bar(f"Loading {name}", sum(map(used_size, layouts)), " weights") as advance:
         lm.on_read = mimi.on_read = advance
-        return Network(checkpoint.geometry, lm, mimi)
+        return Network(checkpoint.geometry, lm, mimi, int8_weights)
 
 
-def adopt_fast_path(model: PersonaPlex, kernels: Kernels, capture: Capture) -> None:
+def adopt_fast_path(model: PersonaPlex, kernels: Callable[[], Kernels], capture: Capture) -> None:
     """Switch a model from the plain path to kernels and graphs, if they give the same results."""
     tolerance = TOLERANCE[model.network.dtype]
     try:
-        fast = Runner(model.network, model.memory, kernels, capture, bucket_sizes(model.capacity.sessions))
+        fast = Runner(model.network, model.memory, kernels(), capture, bucket_sizes(model.capacity.sessions))
         error = path_error(model, fast, model.runner)
         problem = f"differs from the plain path by {error:.3g}, past {tolerance:g}" if error > tolerance else None
     except torch.OutOfMemoryError:

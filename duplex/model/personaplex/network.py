@@ -9,6 +9,7 @@ from duplex.cache.store import PageStore
 from duplex.kernels.ops import Kernels
 from duplex.model.personaplex.attention import Placement
 from duplex.model.personaplex.geometry import Geometry
+from duplex.model.personaplex.linear import dense, int8
 from duplex.model.personaplex.lm import Depth, Temporal
 from duplex.model.personaplex.mimi import CodecState, Cursor, Mimi
 from duplex.model.personaplex.weights import Weights
@@ -49,10 +50,11 @@ class Memory(NamedTuple):
 
 
 class Network:
-    def __init__(self, geometry: Geometry, lm: Weights, mimi: Weights) -> None:
+    def __init__(self, geometry: Geometry, lm: Weights, mimi: Weights, int8_weights: bool = False) -> None:
         self.geometry, self.device, self.dtype = geometry, lm.device, lm.dtype
-        self.temporal = Temporal(geometry, lm)
-        self.depth = Depth(geometry, lm)
+        linear = int8 if int8_weights else dense  # for the layers; embeddings and heads keep their precision
+        self.temporal = Temporal(geometry, lm, linear)
+        self.depth = Depth(geometry, lm, linear)
         self.mimi = Mimi(geometry.mimi, mimi)
 
     def allocate(self, sessions: int, pages: int, host_pages: int, cache_dtype: torch.dtype) -> Memory:
@@ -83,7 +85,7 @@ class Network:
         place = Placement(inputs.spans[:, 2], inputs.slots, inputs.tables, inputs.spans, longest=1)
         hidden = self.temporal(ops, self.temporal.embed(ops, column), place, memory.cache.layers)
 
-        logits = [self.temporal.text_logits(hidden)]
+        logits = [self.temporal.text_logits(ops, hidden)]
         text = ops.sample(logits[0], inputs.temperature[0], inputs.top_k[0], inputs.uniform[0])
         text = torch.where((text != PAD) & (text != EPAD), _given_or(inputs.word, text), text)
         tokens = [_given_or(inputs.forced[:, 0], text)]

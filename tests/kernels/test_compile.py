@@ -1,0 +1,27 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import duplex.kernels
+
+pytest.importorskip("triton", reason="Triton is not installed")
+
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that a block may have
+
+
+@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+def test_every_kernel_compiles_in_bfloat16_and_fits_the_card(architecture):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.compile_all", str(architecture)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert result.returncode == 0, result.stderr[-3000:]
+
+    shared = json.loads(result.stdout)
+    source = "".join(path.read_text() for path in Path(duplex.kernels.__file__).parent.glob("triton/*.py"))
+    assert set(shared) == set(re.findall(r"def (\w+_kernel)\(", source))
+    assert max(shared.values()) <= SHARED_MEMORY[architecture], shared

@@ -1,0 +1,122 @@
+"""Each Triton kernel equals its twin: on the GPU if there is one, and else under Triton's interpreter."""
+
+import math
+
+import pytest
+import torch
+
+from duplex.cache.pages import PAGE
+from duplex.kernels.ops import PLAIN, triton_kernels
+from tests.support.paged import paged_case
+
+pytest.importorskip("triton", reason="Triton is not installed")
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# The interpreter's bfloat16 arithmetic is wrong, so that format is compared on a GPU only.
+DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def normal(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype)
+
+
+def copied(arguments, device):
+    return [each.to(device, copy=True) if torch.is_tensor(each) else each for each in arguments]
+
+
+def assert_equals_twin(name, dtype, *arguments):
+    """Compares the results, and what each left in its arguments."""
+    ours, twins = copied(arguments, DEVICE), copied(arguments, "cpu")
+    got, wanted = getattr(triton_kernels(), name)(*ours), getattr(PLAIN, name)(*twins)
+    for left, right in zip([got, *ours], [wanted, *twins], strict=True):
+        if torch.is_tensor(left):
+            slack = 1 if left.dtype == torch.int8 else TOLERANCE[dtype] if left.is_floating_point() else 0
+            relative = slack if left.is_floating_point() else 0
+            torch.testing.assert_close(left.cpu(), right, atol=slack, rtol=relative, equal_nan=left is not got)
+
+
+@each_dtype
+@pytest.mark.parametrize(("dim", "scale"), [(48, 1), (4096, 1), (64, 1e-4)])
+def test_add_norm(dtype, dim, scale):
+    x, delta = (normal(3, dim, dtype=dtype) * scale for _ in range(2))
+    assert_equals_twin("add_norm", dtype, x, delta, normal(dim, dtype=dtype))
+
+
+@each_dtype
+@pytest.mark.parametrize("hidden", [40, 2816])
+def test_gate(dtype, hidden):
+    assert_equals_twin("gate", dtype, normal(3, 2 * hidden, dtype=dtype) * 3)
+
+
+@each_dtype
+def test_embed_sum(dtype):
+    tokens = torch.randint(-1, 5, (4, 17))
+    assert_equals_twin("embed_sum", dtype, normal(17 * 5, 1100, dtype=dtype) / 4, tokens, torch.arange(17) * 5)
+
+
+@each_dtype
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(("heads", "head_dim"), [(6, 24), (4, 128)])
+def test_rope_write(dtype, int8, heads, head_dim):
+    angles = normal(5, 2, head_dim // 2) * 3
+    turns = torch.stack([angles.cos(), angles.sin()], -1)
+    cache = [torch.zeros(heads, 2 * PAGE, head_dim, dtype=torch.int8 if int8 else dtype) for _ in range(2)]
+    cache += [torch.zeros(heads, 2 * PAGE) if int8 else None for _ in range(2)]
+    slots = torch.tensor([7, 0, 31, 16, 8])
+    assert_equals_twin("rope_write", dtype, normal(5, 3, heads, head_dim, dtype=dtype), turns, slots, *cache)
+
+
+@each_dtype
+@pytest.mark.parametrize("step", [0, 1, 7])
+def test_depth_attention_reads_only_earlier_steps(dtype, step):
+    cache = normal(2, 2, 3, 8, 24, dtype=dtype)
+    cache[:, :, :, step:] = math.nan
+    assert_equals_twin("depth_attention", dtype, normal(2, 3, 3, 24, dtype=dtype), cache, step)
+
+
+@each_dtype
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_int8_linear(dtype, tokens):
+    weight = torch.randint(-127, 128, (40, 200), dtype=torch.int8)
+    assert_equals_twin("int8_linear", dtype, normal(tokens, 200, dtype=dtype), weight, torch.rand(40) / 1000)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("card", [300, 2048])
+def test_sample(dtype, card):
+    """The kernel only widens its input, which the interpreter does right for bfloat16 too."""
+    logits = normal(12, card, dtype=dtype) * 2
+    logits[:4] -= 20  # the threshold is negative
+    logits[4:6] = logits[4:6].round()  # ties, and both zeros
+    temperature = torch.tensor([0.7, 1, 0, 5] * 3)
+    top_k = torch.tensor([25, card, 1, 3, card // 2, 1] * 2)
+    uniform = torch.tensor([*torch.rand(10).tolist(), 0.5, 0])
+    assert_equals_twin("sample", dtype, logits, temperature, top_k, uniform)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_sample_stays_in_range_on_logits_that_are_not_numbers():
+    arguments = torch.full((2, 300), math.nan), torch.tensor([0.0, 1.0]), torch.tensor([5, 5]), torch.rand(2)
+    assert all(0 <= token < 300 for token in triton_kernels().sample(*copied(arguments, DEVICE)).tolist())
+
+
+@each_dtype
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(
+    ("context", "spans"),  # each span: first position, tokens, pinned positions
+    [
+        (600, [(0, 1, 0), (17, 1, 9), (599, 1, 40), (1000, 1, 40), (1000, 1, 0)]),  # split over the keys
+        (40, [(0, 2, 0), (39, 2, 0), (77, 1, 16)]),
+        (90, [(0, 70, 20), (85, 10, 21), (200, 67, 32), (130, 1, 0)]),
+    ],
+    ids=["decode", "codec", "prefill"],
+)
+def test_paged_attention(dtype, int8, context, spans):
+    assert_equals_twin("paged_attention", dtype, *paged_case(context, spans, dtype, int8).arguments)

@@ -1,0 +1,55 @@
+"""The full-size model on the `meta` device, where a tensor has a shape and no data to read."""
+
+import dataclasses
+
+import torch
+
+from duplex.cache.pages import window_pages
+from duplex.frames import FRAME_SAMPLES
+from duplex.model.personaplex.attention import Placement
+from duplex.model.personaplex.geometry import Geometry
+from duplex.model.personaplex.mimi import Cursor
+from duplex.model.personaplex.network import Network
+from duplex.model.personaplex.runner import Buffers
+from duplex.model.personaplex.shapes import lm_layout, mimi_layout
+from duplex.model.personaplex.weights import Weights, check_shapes
+
+META = torch.device("meta")
+
+
+class ShapesOnly:
+    """A weight file with these names and shapes, or with whatever is asked for."""
+
+    def __init__(self, shapes=None):
+        self.shapes, self.names_read = shapes, set()
+
+    def check(self, layout):
+        if self.shapes:
+            check_shapes(self.shapes, layout, "the file")
+
+    def read(self, name, stored, dtype, device):
+        self.names_read.add(name)
+        return torch.empty(stored.rows, *stored.shape[1:], dtype=dtype, device=device)
+
+
+def meta_network(int8=False, layers=32, lm=None, mimi=None):
+    geometry = Geometry(dataclasses.replace(Geometry().temporal, layers=layers))
+    lm = Weights(lm or ShapesOnly(), lm_layout(geometry), torch.bfloat16, META)
+    return Network(geometry, lm, Weights(mimi or ShapesOnly(), mimi_layout(geometry.mimi), torch.float32, META), int8)
+
+
+def integers(*shape):
+    return torch.empty(shape, dtype=torch.int64, device=META)
+
+
+def meta_step(network, memory, ops, batch):
+    return network.step(ops, memory, Buffers(batch, window_pages(network.geometry.temporal.context), META).device)
+
+
+def meta_prefill(network, memory, ops, frames):
+    """Encode a span of audio, and put as many columns in the cache."""
+    pcm = torch.empty(1, 8 * FRAME_SAMPLES, device=META)
+    codes = network.mimi.encode(ops, pcm, Cursor(memory.encoder, integers(1), integers(1)))
+    place = Placement(integers(frames), integers(frames), integers(1, 20), integers(1, 5), frames)
+    network.prefill(ops, memory, integers(frames, 17), place, [])
+    return codes
