@@ -1,12 +1,18 @@
 """Conversations with a real model, driven directly or through a session."""
 
 import asyncio
+import contextlib
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
+from duplex import DuplexSession
 from duplex.model.base import Directive
 from duplex.model.personaplex.direct import Direct
+from duplex.serving.local import LocalLink
+from duplex.serving.runtime import Runtime
+from duplex.turns.detect import load_detector
 from tests.support.checkpoints import PROMPT, USER_FRAMES
 
 
@@ -37,6 +43,16 @@ def free_run(model, chunk=512, frames=USER_FRAMES, **options):
     call = opened(direct, **options)
     direct.prefill([call], chunk)
     return step_through(direct, call, [None, *frames])
+
+
+@contextlib.asynccontextmanager
+async def running(model, detector="energy"):
+    """An engine on a model that is already loaded."""
+    runtime = Runtime(model, load_detector(detector))
+    try:
+        yield SimpleNamespace(runtime=runtime, session=lambda **options: DuplexSession(LocalLink(runtime, options)))
+    finally:
+        await runtime.stop()
 
 
 async def converse(session, pcm, chunk=None):

@@ -1,0 +1,101 @@
+import json
+import shutil
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+
+from duplex_clients.cli.main import main
+from tests.support.audio import joined, silence, tone
+from tests.support.checkpoints import DATA, PROMPT, TINY, USER
+from tests.support.cli import duplex, served
+
+RECORDING = DATA / "user.wav"
+
+
+def run(*arguments):
+    return main(["run", *map(str, arguments)])
+
+
+def assert_is_the_reference(path):
+    pcm, rate = soundfile.read(path)
+    assert rate == 24_000
+    np.testing.assert_allclose(pcm, TINY["free_pcm"].clip(-1, 1), atol=2e-4)
+
+
+def test_nvidias_command_line_writes_nvidias_two_files(tiny_folder, tmp_path):
+    flags = {
+        "--input-wav": RECORDING,
+        "--output-wav": tmp_path / "out.wav",
+        "--output-text": tmp_path / "out.json",
+        "--hf-repo": tiny_folder,
+        "--voice-prompt": "alto.pt",
+        "--voice-prompt-dir": tiny_folder / "voices",
+        "--text-prompt": PROMPT,
+        "--seed": 42424242,
+        "--device": "cpu",
+    }
+    assert run("--greedy", *(f"{flag}={value}" for flag, value in flags.items())) == 0
+    assert_is_the_reference(tmp_path / "out.wav")
+    pieces = json.loads((tmp_path / "out.json").read_text())
+    assert [piece == "PAD" for piece in pieces] == (TINY["free_tokens"][:, 0] == 3).tolist()
+
+
+def test_many_files_run_as_one_batch(tiny_folder, tmp_path):
+    inputs = [shutil.copy(RECORDING, tmp_path / name) for name in ("a.wav", "Zoë's call.WAV", "c.wav")]
+    assert (
+        run(*inputs, "-o", tmp_path / "out", "--model", tiny_folder, "--prompt", PROMPT, "--greedy", "--device=cpu")
+        == 0
+    )
+    for name in ("a.wav", "Zoë's call.wav", "c.wav"):
+        assert_is_the_reference(tmp_path / "out" / name)
+
+
+def test_turn_mode_on_a_server_is_time_aligned_and_finishes_its_last_answer(tmp_path):
+    soundfile.write(tmp_path / "in.wav", joined(silence(0.4), tone(0.8), silence(5), tone(0.8)), 24_000)
+    with served("--detector=energy") as server:
+        assert run(tmp_path / "in.wav", "-o", tmp_path / "out.wav", "--mode=turn", "--url", server.url) == 0
+    pcm, _ = soundfile.read(tmp_path / "out.wav")
+    loud_ms = np.flatnonzero(np.abs(pcm) > 0.02) / 24
+    assert 1200 + 480 <= loud_ms[0] <= 1200 + 800
+    assert not np.any((loud_ms > 6200) & (loud_ms < 7000))
+    assert loud_ms[-1] > 7500
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["--voice", "../nobody"], "Use one of this model's (alto)"),
+        (["--text-temperature", "nan"], "text_temperature must be a number"),
+        (["--prompt", "word " * 3000], "Shorten the prompt"),
+    ],
+)
+def test_a_failed_run_says_why_in_a_line_and_leaves_the_old_output(tiny_folder, tmp_path, capsys, arguments, said):
+    (tmp_path / "out.wav").write_text("from before")
+    assert run(RECORDING, "-o", tmp_path / "out.wav", "--model", tiny_folder, *arguments) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert said in line
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("out.wav", "from before")]
+
+
+def test_an_input_is_never_overwritten(tmp_path, capsys):
+    soundfile.write(tmp_path / "in.wav", USER, 24_000)
+    (tmp_path / "link.wav").hardlink_to(tmp_path / "in.wav")
+    for output in (tmp_path / "in.wav", tmp_path / "link.wav", tmp_path):
+        assert run(tmp_path / "in.wav", "-o", output, "--model=seeded:tiny") == 1
+        assert "would be overwritten" in capsys.readouterr().err
+
+
+def test_a_busy_port_is_reported_before_the_model_loads():
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        result = duplex("serve", "--model=no-such-model", "--port", busy.getsockname()[1])
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and "--port" in line
+
+
+def test_the_client_and_the_command_line_do_not_import_torch():
+    script = "import sys, duplex, duplex.streaming.client, duplex_clients.cli.main; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -1,0 +1,193 @@
+import io
+import json
+import subprocess
+import sys
+import tarfile
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import numpy as np
+import pytest
+import torch
+
+from duplex import DuplexError
+from duplex.config import EngineOptions
+from duplex.model.personaplex.budget import GB, plan_budget
+from duplex.model.personaplex.checkpoint import LM_FILE, MIMI_FILE
+from duplex.model.personaplex.direct import Direct
+from duplex.model.personaplex.geometry import Geometry
+from duplex.model.personaplex.shapes import lm_layout, mimi_layout
+from tests.support.checkpoints import DATA, TINY, USER_FRAMES, load, write_checkpoint
+from tests.support.cli import duplex
+from tests.support.conversation import free_run, step_through
+from tests.support.meta import ShapesOnly, meta_network
+
+PUBLISHED = json.loads((DATA / "personaplex-7b.tensors.json").read_text())
+
+
+def refusal(folder, **options):
+    with pytest.raises(DuplexError) as caught:
+        load(folder, **options)
+    assert "\n" not in caught.value.message
+    return caught.value
+
+
+def test_the_loader_takes_exactly_the_published_names_and_shapes():
+    for file, layout in ((LM_FILE, lm_layout(Geometry())), (MIMI_FILE, mimi_layout(Geometry().mimi))):
+        assert {name: list(stored.shape) for name, stored in layout.items()} == PUBLISHED[file]
+    lm = ShapesOnly(PUBLISHED[LM_FILE])
+    meta_network(lm=lm, mimi=ShapesOnly(PUBLISHED[MIMI_FILE]))
+    assert {name for name in PUBLISHED[LM_FILE] if name.startswith("transformer.")} <= lm.names_read
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda tensors: tensors.pop("out_norm.alpha"), "out_norm.alpha is missing"),
+        (lambda tensors: tensors.update({"emb.3.weight": torch.zeros(5, 5)}), "emb.3.weight has shape [5, 5]"),
+        (lambda tensors: tensors.update({"lora.a": torch.zeros(1)}), "lora.a is not part"),
+    ],
+)
+def test_a_wrong_tensor_is_named(tmp_path, change, named):
+    def edit(file, tensors):
+        if file == LM_FILE:
+            change(tensors)
+        return tensors
+
+    assert named in refusal(write_checkpoint(tmp_path / "m", edit)).message
+
+
+def test_a_truncated_file_says_to_download_it_again(tmp_path):
+    file = write_checkpoint(tmp_path / "m") / LM_FILE
+    file.write_bytes(file.read_bytes()[:-1000])
+    assert f"{LM_FILE} is truncated" in refusal(file.parent).message
+
+
+def test_an_architecture_that_is_not_ours_is_refused(tmp_path):
+    assert "kv_repeat" in refusal(write_checkpoint(tmp_path / "m", kv_repeat=2)).message
+
+
+def test_kyutais_split_and_older_names_load_the_same_model(tmp_path):
+    def rename(file, tensors):
+        renamed = {}
+        for name, tensor in tensors.items():
+            stem, joined, _ = name.partition(".self_attn.")
+            if joined:
+                side = "in" if "in_proj" in name else "out"
+                for step, part in enumerate(tensor.chunk(16 if name.startswith("depformer") else 1)):
+                    renamed[f"{stem}.self_attn.{side}_projs.{step}.weight"] = part.clone()
+            else:
+                renamed[name.replace("cluster_usage", "cluster_size").replace("embedding_sum", "embed_avg")] = tensor
+        return renamed
+
+    run = free_run(load(write_checkpoint(tmp_path / "m", rename)), frames=USER_FRAMES[:10])
+    np.testing.assert_array_equal(run.tokens[:10], TINY["free_tokens"][:10])
+
+
+def test_an_unused_codebook_entry_is_not_divided_by_zero(tmp_path):
+    def unused(file, tensors):
+        return {
+            name: t.index_fill(0, torch.tensor(5), 0) if "cluster_usage" in name else t for name, t in tensors.items()
+        }
+
+    quantizer = load(write_checkpoint(tmp_path / "m", unused)).network.mimi.quantizer
+    assert quantizer.decode(torch.full((1, 1, 8), 5)).isfinite().all()
+
+
+def test_moshi_has_eight_depth_steps_and_no_persona(tmp_path):
+    def first_eight_steps(file, tensors):
+        if file != LM_FILE:
+            return tensors
+        layout = lm_layout(moshi_geometry)
+        return {name: tensors[name][: stored.shape[0]] for name, stored in layout.items()}
+
+    tiny = load("seeded:tiny").network.geometry
+    moshi_geometry = Geometry(tiny.temporal, tiny.depth, tiny.text_card, 8, False, tiny.mimi)
+    model = load(write_checkpoint(tmp_path / "m", first_eight_steps, model_type="moshi", dep_q=8))
+    assert not model.info.takes_prompt
+    with pytest.raises(DuplexError, match="one fixed voice"):
+        model.prepare(None, "alto")
+    direct = Direct(model)
+    call = direct.open(model.prepare("ignored", None), greedy=True)
+    run = step_through(direct, call, USER_FRAMES[:6])
+    assert call.job.table.length == 6
+    assert run.pcm[-1920:].any()
+
+
+def test_too_little_memory_says_what_is_needed_and_what_helps():
+    with pytest.raises(DuplexError, match=r"needs 1\d\.\d GB .* 15\.5 GB is free on the GPU.*--int8-weights"):
+        plan_budget("7b", Geometry(), EngineOptions(), True, int(15.5 * GB), 0)
+
+
+def test_eight_bits_fit_a_16_gb_card_and_64_full_windows_on_an_80_gb_one():
+    small = plan_budget("7b", Geometry(), EngineOptions(int8_weights=True), True, int(15.5 * GB), 0)
+    large = plan_budget("7b", Geometry(), EngineOptions(int8_cache=True), True, 79 * 2**30, 0)
+    assert small.capacity.pages // small.capacity.window >= 2
+    assert large.capacity.pages // large.capacity.window >= 64
+
+
+@pytest.mark.parametrize("option", ["int8_cache", "int8_weights"])
+def test_eight_bits_change_the_logits_a_little(tiny, tiny_folder, option):
+    exact, rounded = (free_run(model, frames=[]).logits[0][0] for model in (tiny, load(tiny_folder, **{option: True})))
+    assert 0 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of peak memory")
+def test_loading_holds_the_weights_once(tmp_path):
+    script = """if True:
+        import sys, torch
+        from pathlib import Path
+        from duplex.model.personaplex.shapes import Stored
+        from duplex.model.personaplex.weights import WeightFile
+        peak = lambda: int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+        before, file = peak(), WeightFile(Path(sys.argv[1]))
+        kept = [file.read(n, Stored(tuple(s), s[0]), torch.float32, "cpu") for n, s in file.shapes.items()]
+        print((peak() - before) / sum(t.nbytes for t in kept))
+    """
+    from safetensors.torch import save_file
+
+    save_file({f"w{i}": torch.ones(2048, 1024) for i in range(24)}, tmp_path / "w")
+    assert float(subprocess.check_output([sys.executable, "-c", script, tmp_path / "w"])) < 1.25
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Enough of the hub to download from: `files` in an open repository, and a gated one."""
+
+    def do_HEAD(self):
+        self.body = self.server.files.get(self.path.rpartition("/")[2]) if "/open/" in self.path else None
+        status, code = (404, "EntryNotFound") if "/open/" in self.path else (401, "GatedRepo")
+        self.send_response(status if self.body is None else 200)
+        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header(*(("X-Error-Code", code) if self.body is None else ("ETag", f'"{abs(hash(self.body))}"')))
+        self.send_header("Content-Length", str(len(self.body or b"")))
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.wfile.write(self.body or b"")
+
+    def log_message(self, *arguments):
+        pass
+
+
+def test_the_hub_gates_then_downloads_then_is_not_needed(tiny_folder, tmp_path):
+    hub, voices = HTTPServer(("127.0.0.1", 0), Hub), io.BytesIO()
+    with tarfile.open(fileobj=voices, mode="w:gz") as archive:
+        archive.add(tiny_folder / "voices", "voices")
+    hub.files = {file.name: file.read_bytes() for file in tiny_folder.iterdir() if file.is_file()}
+    hub.files["voices.tgz"] = voices.getvalue()
+    threading.Thread(target=hub.serve_forever, daemon=True).start()
+    environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": tmp_path, "HF_HUB_CACHE": tmp_path}
+
+    def run(model):
+        return duplex(
+            "run", DATA / "user.wav", "-o", tmp_path / "o.wav", "--voice=alto", "--model", model, **environment
+        )
+
+    gated, first = run("maker/gated"), run("maker/open")
+    hub.shutdown()
+    hub.server_close()
+    offline = run("maker/open")
+    (line,) = gated.stderr.splitlines()
+    assert gated.returncode == 1 and "Accept its licence" in line and "HF_TOKEN" in line
+    assert first.returncode == offline.returncode == 0, first.stderr + offline.stderr
