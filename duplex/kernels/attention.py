@@ -10,6 +10,8 @@ from torch import Tensor
 from duplex.cache.pages import PAGE, pages_for
 from duplex.frames import Tokens
 
+LONG_CONTEXT = 512  # from here on, reading the cache costs more than the extra calls that read it faster
+
 
 class Run(NamedTuple):
     """Keys at consecutive positions that also lie in consecutive slots."""
@@ -46,12 +48,14 @@ def paged_attention(
         query = queries[tokens].transpose(0, 1)  # [heads, count, head_dim]
         run_keys = [_read(keys, key_scales, run.slots, queries.dtype) for run in runs]
         run_values = [_read(values, value_scales, run.slots, queries.dtype) for run in runs]
-        if len(runs) == 1 and not runs[0].pinned:
+        if len(runs) == 1 and not runs[0].pinned and (count > 1 or end < LONG_CONTEXT):
             mixed = F.scaled_dot_product_attention(query[None], run_keys[0][None], run_values[0][None], visible)[0]
         else:
             pinned_query = pinned_queries[tokens].transpose(0, 1)
-            run_queries = [pinned_query if run.pinned else query for run in runs]
-            mixed = _attend_runs(run_queries, run_keys, run_values, visible)
+            weights = _weights([pinned_query if run.pinned else query for run in runs], run_keys, visible)
+            mixed = (
+                _mix_rows(weights, values, runs) if count == 1 and value_scales is None else _mix(weights, run_values)
+            )
         output[tokens] = mixed.transpose(0, 1)
     return output
 
@@ -71,22 +75,34 @@ def _runs(table: Tokens, start: int, end: int, pinned_pages: int, skipped: int, 
 
 def _visible(runs: list[Run], start: int, end: int, pinned: int, context: int, device: torch.device) -> Tensor:
     """[queries, keys]"""
-    key_positions = torch.cat([torch.arange(run.slots.stop - run.slots.start) + run.position for run in runs])
-    distance = torch.arange(start, end)[:, None] - key_positions
-    return ((distance >= 0) & ((key_positions < pinned) | (distance < context - pinned))).to(device)
+    key_positions = np.concatenate([np.arange(run.slots.stop - run.slots.start) + run.position for run in runs])
+    distance = np.arange(start, end)[:, None] - key_positions
+    return torch.as_tensor((distance >= 0) & ((key_positions < pinned) | (distance < context - pinned)), device=device)
 
 
 def _read(cache: Tensor, scales: Tensor | None, slots: slice, dtype: torch.dtype) -> Tensor:
     return cache[:, slots] if scales is None else (cache[:, slots] * scales[:, slots, None]).to(dtype)
 
 
-def _attend_runs(queries: list[Tensor], keys: list[Tensor], values: list[Tensor], visible: Tensor | None) -> Tensor:
-    scores = torch.cat([torch.bmm(q, k.mT) for q, k in zip(queries, keys, strict=True)], -1).float()
+def _weights(queries: list[Tensor], keys: list[Tensor], visible: Tensor | None) -> Tensor:
+    """[heads, queries, keys]. With the keys on the left, BLAS streams them at the speed of memory."""
+    scores = torch.cat([torch.bmm(k, q.contiguous().mT).mT for q, k in zip(queries, keys, strict=True)], -1).float()
     scores *= keys[0].shape[-1] ** -0.5
     if visible is not None:
         scores.masked_fill_(~visible, -torch.inf)
-    weights = scores.softmax(-1).to(queries[0].dtype).split([k.shape[1] for k in keys], -1)
-    mixed = torch.bmm(weights[0], values[0])
-    for weight, value in zip(weights[1:], values[1:], strict=True):
-        mixed.baddbmm_(weight, value)
+    return scores.softmax(-1).to(queries[0].dtype)
+
+
+def _mix(weights: Tensor, values: list[Tensor]) -> Tensor:
+    shares = weights.split([value.shape[1] for value in values], -1)
+    mixed = torch.bmm(shares[0], values[0])
+    for share, value in zip(shares[1:], values[1:], strict=True):
+        mixed.baddbmm_(share, value)
     return mixed
+
+
+def _mix_rows(weights: Tensor, values: Tensor, runs: list[Run]) -> Tensor:
+    """For one query. A weighted embedding bag prefetches its rows, which a product with one row does not."""
+    slots = np.concatenate([np.arange(run.slots.start, run.slots.stop) for run in runs])
+    rows = torch.as_tensor(slots + np.arange(len(values))[:, None] * values.shape[1], device=values.device)
+    return F.embedding_bag(rows, values.flatten(0, 1), per_sample_weights=weights[:, 0], mode="sum")[:, None]

@@ -1,5 +1,6 @@
 """The small operations around the matrix products, in plain PyTorch. The CPU runs these."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,10 +8,20 @@ from torch import Tensor
 NORM_EPSILON = 1e-8
 
 
+def _sort_rows(x: Tensor) -> Tensor:
+    """NumPy's vectorized sort is ten times as fast as PyTorch's on a CPU."""
+    return torch.from_numpy(np.sort(x.numpy()))
+
+
+_library = torch.library.Library("duplex", "FRAGMENT")
+_library.define("sort_rows(Tensor x) -> Tensor")
+_library.impl("sort_rows", _sort_rows, "CPU")
+_library.impl("sort_rows", lambda x: x.sort().values, "CompositeExplicitAutograd")
+
+
 def add_norm(x: Tensor, delta: Tensor, alpha: Tensor) -> Tensor:
     """Add `delta` to the residual stream `x` in place, and return the RMS norm of the sum."""
-    wide = x.add_(delta).float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True).add_(NORM_EPSILON))).mul_(alpha).to(x.dtype)
+    return torch.rms_norm(x.add_(delta), alpha.shape, alpha, NORM_EPSILON)  # it works in float32 inside
 
 
 def gate(x: Tensor) -> Tensor:
@@ -53,11 +64,11 @@ def _write(cache: Tensor, scales: Tensor | None, slots: Tensor, rows: Tensor) ->
 
 def depth_attention(qkv: Tensor, cache: Tensor, step: int) -> Tensor:
     """Attend over one frame's steps. qkv: [batch, 3, heads, head_dim]; cache: [batch, 2, heads, steps, head_dim]."""
-    cache[:, :, :, step] = qkv[:, 1:]
+    cache.select(3, step).copy_(qkv.narrow(1, 1, 2))
     if step == 0:
         return qkv[:, 2].clone(memory_format=torch.contiguous_format)
-    keys, values = cache[:, :, :, : step + 1].unbind(1)
-    return F.scaled_dot_product_attention(qkv[:, 0, :, None], keys, values)[:, :, 0].contiguous()
+    keys, values = cache.narrow(3, 0, step + 1).unbind(1)
+    return F.scaled_dot_product_attention(qkv.narrow(1, 0, 1).transpose(1, 2), keys, values).squeeze(2).contiguous()
 
 
 def sample(logits: Tensor, temperature: Tensor, top_k: Tensor, uniform: Tensor) -> Tensor:
@@ -67,7 +78,7 @@ def sample(logits: Tensor, temperature: Tensor, top_k: Tensor, uniform: Tensor) 
     """
     logits = logits.float()
     best, argmax = logits.max(-1, keepdim=True)
-    threshold = logits.sort(descending=True).values.gather(1, top_k[:, None] - 1)
+    threshold = torch.ops.duplex.sort_rows(logits).gather(1, logits.shape[1] - top_k[:, None])
     weights = ((logits - best) / temperature.clamp(min=1e-6)[:, None]).exp() * (logits >= threshold)
     cumulative = weights.cumsum(-1)
     drawn = (cumulative <= cumulative[:, -1:] * uniform[:, None]).sum(-1).clamp(max=logits.shape[1] - 1)

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from duplex.model.personaplex.weights import Weights
 
+LONG = 64  # output steps from which copying the input's windows costs more than several products
+
 
 class Carry:
     """The inputs that each convolution kept from the previous call, in the order that they run."""
@@ -38,7 +40,7 @@ class Carry:
 
 
 class Conv(NamedTuple):
-    weight: Tensor  # [outputs, kernel * inputs]
+    weight: Tensor  # [kernel * inputs, outputs]
     bias: Tensor | None
     kernel: int
     stride: int = 1
@@ -46,20 +48,35 @@ class Conv(NamedTuple):
 
     @property
     def carried(self) -> int:
-        return (self.kernel - self.stride) * (self.weight.shape[1] // self.kernel)
+        return (self.kernel - self.stride) * (len(self.weight) // self.kernel)
 
     def __call__(self, x: Tensor, carry: Carry, repeat_first: bool = False) -> Tensor:
-        batch, _, channels = x.shape
+        batch, steps, channels = x.shape
         if self.kernel > 1:
             x = carry.extend(x, self.kernel - self.stride, repeat_first)
-            x = x.flatten(1).unfold(1, self.kernel * channels, self.stride * channels)
-        y = F.linear(x.reshape(-1, self.kernel * channels), self.weight, self.bias)
-        return y.view(batch, -1, y.shape[1] // self.spread)
+        if self.kernel > 1 and channels > 1 and steps >= LONG * self.stride:
+            y = self._by_taps(x.view(batch, -1, self.stride * channels))
+        else:
+            windows = x.flatten(1).unfold(1, self.kernel * channels, self.stride * channels)
+            y = self._product(windows.reshape(-1, self.kernel * channels), self.weight)
+        return y.view(batch, -1, self.weight.shape[1] // self.spread)
+
+    def _product(self, x: Tensor, weight: Tensor) -> Tensor:
+        return x @ weight if self.bias is None else torch.addmm(self.bias, x, weight)
+
+    def _by_taps(self, x: Tensor) -> Tensor:
+        """A product for each stride of the kernel, over all rows end to end: no copy of overlapping windows."""
+        batch, steps, width = x.shape
+        rows, (first, *later) = x.flatten(0, 1), self.weight.split(width)
+        y = self._product(rows, first)
+        for shift, tap in enumerate(later, 1):
+            y[:-shift].addmm_(rows[shift:], tap)
+        return y.view(batch, steps, -1)[:, : -len(later)]  # the last windows straddle two streams
 
 
 def causal_conv(weight: Tensor, bias: Tensor | None, stride: int = 1) -> Conv:
     """From PyTorch's [outputs, inputs, kernel]."""
-    return Conv(weight.transpose(1, 2).flatten(1).contiguous(), bias, weight.shape[2], stride)
+    return Conv(weight.permute(2, 1, 0).flatten(0, 1).contiguous(), bias, weight.shape[2], stride)
 
 
 def load_conv(weights: Weights, name: str, stride: int = 1) -> Conv:
@@ -71,7 +88,7 @@ def load_transposed(weights: Weights, name: str, stride: int) -> Conv:
     weight = weights[f"{name}.convtr.convtr.weight"]  # [inputs, outputs, 2 * stride]
     taps = weight.unflatten(2, (2, stride)).flip(2).permute(3, 1, 2, 0)  # [stride, outputs, (before, now), inputs]
     bias = weights[f"{name}.convtr.convtr.bias"].repeat(stride)
-    return Conv(taps.reshape(len(bias), -1), bias, kernel=2, spread=stride)
+    return Conv(taps.reshape(len(bias), -1).T.contiguous(), bias, kernel=2, spread=stride)
 
 
 class Residual:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from duplex.cache.pages import PageTable
+from duplex.cache.pages import PAGE, PageTable
 from duplex.config import SessionOptions
 from duplex.frames import Pcm
 from duplex.model.base import Directive, Output, Row, Span
@@ -65,3 +65,21 @@ class Direct:
                 raise output
             outputs.append(output)
         return outputs
+
+    def fill_with_noise(self) -> None:
+        """Give every slot of the cache a finite value, so that calls can be `aged`."""
+        for layer in self.model.memory.cache.layers:
+            for tensor in layer:
+                if tensor is not None:
+                    tensor.uniform_(0, 0.01) if tensor.is_floating_point() else tensor.random_(-127, 128)
+
+    def aged(self, count: int, frames: int) -> list[DirectCall]:
+        """Calls with `frames` of noise behind them, for timing. They take their pages in turn, as live calls do."""
+        calls = [self.open(self.model.prepare("", None), mode="turn") for _ in range(count)]
+        for call in calls:
+            call.stream.skip(call.stream.unread)
+        for start in range(0, frames, PAGE):
+            for call in calls:
+                self.residency.grow(call.job, PAGE)
+                call.job.table.length = min(start + PAGE, frames)
+        return calls

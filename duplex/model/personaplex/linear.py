@@ -1,18 +1,38 @@
 """A weight matrix, held in the form that its device multiplies fastest."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from duplex.kernels.ops import Kernels
+from duplex.kernels.ops import PLAIN, Kernels
 
 Linear = Callable[[Kernels, Tensor], Tensor]  # [tokens, inputs] -> [tokens, outputs]
 
 
 def dense(weight: Tensor) -> Linear:
+    if weight.is_cpu and weight.dtype == torch.float32 and _mkl_packing_works():
+        return _packed(weight)
     return lambda ops, x: F.linear(x, weight)
+
+
+def _packed(weight: Tensor) -> Linear:
+    """MKL rearranges a matrix for every product, unless it is given one that it has rearranged before."""
+    packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, 200)  # the number of tokens to tune for; any works
+    shape_only = weight.new_empty(()).expand(weight.shape)
+    return lambda ops, x: torch.ops.mkl._mkl_linear.default(x, packed, shape_only, None, len(x))
+
+
+@functools.cache
+def _mkl_packing_works() -> bool:
+    """The operators are private to PyTorch, and exist only on x86."""
+    weight, x = torch.arange(64.0 * 48).view(64, 48) % 7, torch.arange(3.0 * 48).view(3, 48) % 5
+    try:
+        return torch.equal(_packed(weight)(PLAIN, x), F.linear(x, weight))
+    except (AttributeError, RuntimeError):
+        return False
 
 
 def int8(weight: Tensor) -> Linear:

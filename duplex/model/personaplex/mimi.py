@@ -12,6 +12,7 @@ from duplex.kernels.ops import Kernels
 from duplex.model.personaplex.attention import Placement, RotaryAttention
 from duplex.model.personaplex.conv import Carry, Residual, causal_conv, load_conv, load_transposed
 from duplex.model.personaplex.geometry import MimiGeometry, Stack
+from duplex.model.personaplex.linear import dense
 from duplex.model.personaplex.shapes import DECODER_BLOCKS, ENCODER_BLOCKS
 from duplex.model.personaplex.weights import Weights
 from duplex.prefill.columns import CARD, CODES
@@ -65,10 +66,11 @@ class CodecLayer:
     def __init__(self, weights: Weights, name: str) -> None:
         self.norm1 = weights[f"{name}.norm1.weight"], weights[f"{name}.norm1.bias"]
         self.norm2 = weights[f"{name}.norm2.weight"], weights[f"{name}.norm2.bias"]
-        self.qkv, self.widen = weights[f"{name}.self_attn.in_proj_weight"], weights[f"{name}.linear1.weight"]
+        self.qkv = dense(weights[f"{name}.self_attn.in_proj_weight"])
+        self.widen = dense(weights[f"{name}.linear1.weight"])
         # The layer scales are folded into the products that they follow.
-        self.out = weights[f"{name}.self_attn.out_proj.weight"] * weights[f"{name}.layer_scale_1.scale"][:, None]
-        self.narrow = weights[f"{name}.linear2.weight"] * weights[f"{name}.layer_scale_2.scale"][:, None]
+        self.out = dense(weights[f"{name}.self_attn.out_proj.weight"] * weights[f"{name}.layer_scale_1.scale"][:, None])
+        self.narrow = dense(weights[f"{name}.linear2.weight"] * weights[f"{name}.layer_scale_2.scale"][:, None])
 
 
 class CodecTransformer:
@@ -83,10 +85,10 @@ class CodecTransformer:
         turns = self._attention.turns(place.positions)
         x = x.reshape(-1, dim)
         for layer, cache in zip(self._layers, cursor.state.store.layers, strict=True):
-            qkv = F.linear(F.layer_norm(x, (dim,), *layer.norm1), layer.qkv)
+            qkv = layer.qkv(ops, F.layer_norm(x, (dim,), *layer.norm1))
             attended = self._attention.read(ops, self._attention.write(ops, qkv, turns, place, cache), place, cache)
-            x = x + F.linear(attended, layer.out)
-            x = x + F.linear(F.gelu(F.linear(F.layer_norm(x, (dim,), *layer.norm2), layer.widen)), layer.narrow)
+            x = x + layer.out(ops, attended)
+            x = x + layer.narrow(ops, F.gelu(layer.widen(ops, F.layer_norm(x, (dim,), *layer.norm2))))
         return x.view(batch, steps, dim)
 
 

@@ -1,0 +1,74 @@
+"""The `moshi` package on our seeded weights. Install it with `pip install --no-deps moshi==0.2.13 einops aiohttp`.
+
+`python -m benchmarks.moshi_peer MODEL PORT` runs its own server on them.
+"""
+
+import copy
+import os
+import sys
+
+import torch
+
+from duplex.model.personaplex.seeded import GEOMETRIES, TOKENIZER, seeded_tensor
+from duplex.model.personaplex.shapes import lm_layout, mimi_layout
+
+os.environ.setdefault("NO_TORCH_COMPILE", "1")  # set it to "" to let the peer compile
+
+
+def moshi_lm(geometry):
+    from moshi.models import LMModel, loaders
+
+    temporal, depth = geometry.temporal, geometry.depth
+    sizes = {"dim": temporal.dim, "num_heads": temporal.heads, "num_layers": temporal.layers}
+    sizes |= {"depformer_dim": depth.dim, "depformer_num_heads": depth.heads, "depformer_num_layers": depth.layers}
+    sizes |= {"depformer_dim_feedforward": int(4.125 * depth.dim), "text_card": geometry.text_card}
+    model = LMModel(**loaders._lm_kwargs | sizes).eval()
+    # It gets the eight depth steps that we run, not the sixteen that PersonaPlex stores.
+    used = {name: stored for name, stored in lm_layout(geometry).items() if stored.rows}
+    model.load_state_dict({name: seeded_tensor(name, stored.shape)[: stored.rows] for name, stored in used.items()})
+    return model
+
+
+def moshi_mimi(geometry):
+    from moshi.models import loaders
+
+    stack, config = geometry.transformer, copy.deepcopy(loaders._mimi_config)
+    config["seanet"] |= {"dimension": stack.dim, "n_filters": geometry.filters}
+    config["quantizer"] |= {"dimension": geometry.code_dim, "n_q": geometry.codebooks}
+    config["quantizer"] |= {"input_dimension": stack.dim, "output_dimension": stack.dim}
+    config["transformer"] |= {"d_model": stack.dim, "num_heads": stack.heads, "num_layers": stack.layers}
+    config["transformer"] |= {"dim_feedforward": stack.hidden, "context": stack.context}
+    config["transformer"] |= {"input_dimension": stack.dim, "output_dimensions": [stack.dim]}
+    model = loaders.get_mimi(None, config)
+    model.load_state_dict({name: seeded_tensor(name, stored.shape) for name, stored in mimi_layout(geometry).items()})
+    return model
+
+
+def age(transformer, frames):
+    """Put `frames` of noise in a streaming transformer's caches."""
+    for layer in transformer.layers:
+        state = layer.self_attn._streaming_state
+        state.kv_cache.cache.uniform_(0, 0.01)
+        state.kv_cache.end_offset.fill_(frames)
+        state.offset.fill_(frames)
+        state.offset_cpu = frames
+
+
+@torch.no_grad()
+def serve(name, port):
+    import sentencepiece
+    from aiohttp import web
+    from moshi.server import ServerState
+
+    torch.cuda.synchronize = lambda: None  # its warm-up calls this even on a CPU
+    tokenizer = sentencepiece.SentencePieceProcessor(str(TOKENIZER))
+    geometry = GEOMETRIES[name]
+    state = ServerState("moshi", moshi_mimi(geometry.mimi), tokenizer, moshi_lm(geometry), 1.0, "cpu")
+    state.warmup()
+    app = web.Application()
+    app.router.add_get("/api/chat", state.handle_chat)
+    web.run_app(app, host="127.0.0.1", port=port)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], int(sys.argv[2]))
