@@ -133,5 +133,9 @@ class Model(ABC, Generic[S]):
         """Put unread frames in the cache."""
 
     @abstractmethod
-    def move(self, moves: Sequence[Move]) -> None:
-        """Copy pages to and from host memory, in order."""
+    def start_moves(self, moves: Sequence[Move]) -> None:
+        """Begin to copy pages to and from host memory, in order. A step may run meanwhile."""
+
+    @abstractmethod
+    def finish_moves(self) -> None:
+        """Return when those copies are done."""

@@ -19,8 +19,13 @@ def _wants_encoding(job: Job) -> bool:
 
 
 def _is_urgent(job: Job) -> bool:
-    """Whether other calls may be parked for it."""
+    """Whether someone is waiting on its work. Then it goes first, and other calls may be parked for it."""
     return job.phase not in (Phase.IDLE, Phase.LISTENING) or job.backlog.unread >= LONG_BACKLOG
+
+
+def _place_in_line(job: Job) -> tuple[bool, bool, float]:
+    """Earliest deadline first, but a guess that a reply is coming yields to a certainty."""
+    return not _is_urgent(job), job.phase is Phase.EXPECTING, job.due
 
 
 def needs_background(job: Job) -> bool:
@@ -37,8 +42,12 @@ class Meter:
         self.units = 0
         self._denied_since: float | None = None
 
+    @property
+    def seconds(self) -> float:
+        return self.cost.seconds(self.units)
+
     def grant(self, wanted: int, slack: float, now: float) -> int:
-        most = min(MOST_UNITS, self.cost.units_within(slack + self.cost.seconds(self.units)))
+        most = min(MOST_UNITS, self.cost.units_within(slack + self.seconds))
         if wanted > 0 and most == self.units == 0:
             self._denied_since = now if self._denied_since is None else self._denied_since
             most = RATION if now - self._denied_since >= STARVED_S else 0
@@ -57,15 +66,16 @@ class Background:
             Meter(costs.move),
             Meter(costs.prefill),
         )
-        self._slack = self._now = 0.0
+        self._slack = self._hidden = self._now = 0.0
 
-    def fill(self, plan: Plan, waiting: list[Job], slack: float, now: float) -> None:
-        self._slack, self._now = slack, now
+    def fill(self, plan: Plan, waiting: list[Job], slack: float, hidden: float, now: float) -> None:
+        """The first `hidden` seconds of copying cost nothing: they run beside the step."""
+        self._slack, self._hidden, self._now = max(0, slack), hidden, now
         for meter in self._meters:
             meter.units = 0
         blocked = False  # an earlier deadline is short of memory, so later ones get none
         in_progress: set[bytes] = set()
-        for job in sorted(waiting, key=lambda job: job.due):
+        for job in sorted(waiting, key=_place_in_line):
             heard = self._plan_encoding(plan, job)
             pages, short = self._find_pages(plan, job, blocked)
             blocked |= short
@@ -74,8 +84,9 @@ class Background:
                 self._plan_prefill(plan, job, heard, pages, in_progress)
 
     def _grant(self, meter: Meter, wanted: int) -> int:
-        spent = sum(each.cost.seconds(each.units) for each in self._meters)
-        return meter.grant(wanted, self._slack - spent, self._now)
+        left = self._slack - self._listen.seconds - self._prefill.seconds
+        copying = self._move.seconds - self._hidden
+        return meter.grant(wanted, left - (copying if meter is self._move else max(0, copying)), self._now)
 
     def _plan_encoding(self, plan: Plan, job: Job) -> int:
         count = self._grant(self._listen, job.unheard) if _wants_encoding(job) else 0
@@ -104,14 +115,17 @@ class Background:
         victims = [
             other
             for other in self._jobs
-            if other.reserved is None and other not in busy and (other.due >= job.due or not _is_urgent(other))
+            if other.reserved is None and other not in busy and _place_in_line(other) >= _place_in_line(job)
         ]
         # Among calls in one phase, whichever entered it last is likely to be needed last.
         for victim in sorted(victims, key=lambda other: (PARKING_ORDER.index(other.phase), -other.due)):
-            possible = min(count, victim.resident, self._residency.host.free)
-            moves = self._residency.park(victim, self._grant(self._move, possible))
-            plan.moves += moves
-            count -= len(moves)
+            if count and victim.resident:
+                copies, resident = (
+                    self._grant(self._move, self._residency.copies_to_park(victim, count)),
+                    victim.resident,
+                )
+                plan.moves += self._residency.park(victim, count, copies)
+                count -= resident - victim.resident
 
     def _plan_prefill(self, plan: Plan, job: Job, heard: int, pages: int, in_progress: set[bytes]) -> None:
         self._residency.share_prefix(job, pages)

@@ -30,6 +30,7 @@ class Costs:
     prefill: Cost  # a frame
     move: Cost  # a page
     rows_per_page: float = 0.0  # what reading a page adds to a step
+    moves_beside_step: bool = False  # a GPU copies while it computes
 
     def step_units(self, rows: float, pages: float) -> float:
         return rows + pages * self.rows_per_page

@@ -52,6 +52,7 @@ class Job:
     due: float  # when its background work should be done
     reply_frames: int = 0  # the longest that the agent's turn can run
     step_due: float | None = None  # the deadline of the frame that waits for a step
+    next_frame: float = 0.0  # when the frame after the last one stepped should arrive
     unheard: int = 0  # frames of user audio that wait for the encoder
     flush: bool = False  # encode them now, without waiting for a full span
     reserved: int | None = None  # pages promised for as long as it speaks, once they have been found
@@ -92,7 +93,7 @@ class Move(NamedTuple):
 
 @dataclass
 class Plan:
-    """One pass's work, in the order that it runs."""
+    """One pass's work, in the order that it runs. The moves touch no page that the step does, so the two may overlap."""
 
     steps: list[Job] = field(default_factory=list)
     moves: list[Move] = field(default_factory=list)

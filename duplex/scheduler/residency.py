@@ -20,6 +20,8 @@ class Residency:
         self.pool = PagePool(capacity.pages)
         self.host = PagePool(capacity.host_pages)
         self.prefixes = PrefixCache(self.pool, min(capacity.pages // 2, MOST_PREFIX_PAGES))
+        # A full page never changes. It keeps its host page while there is room, so parking it again copies nothing.
+        self.twins: dict[tuple[Job, int], int] = {}
 
     def unclaimed(self, jobs: Iterable[Job]) -> int:
         return self.pool.size - sum(job.claim for job in jobs)
@@ -39,7 +41,7 @@ class Residency:
     def slide(self, job: Job) -> list[int]:
         vacated = job.table.slide()
         for page in vacated:
-            self.pool.release(page)
+            self._release(job, page)
         return vacated
 
     def share_prefix(self, job: Job, most_pages: int) -> None:
@@ -58,14 +60,24 @@ class Residency:
         if not table.skipped and not job.parked:
             self.prefixes.publish(job.backlog.prefix_keys, table.pages[: table.length // PAGE])
 
-    def park(self, job: Job, count: int) -> list[Move]:
+    def copies_to_park(self, job: Job, count: int) -> int:
+        """How many of the next `count` pages to be parked have no twin in host memory."""
+        resident = job.table.pages[: job.resident]
+        return sum((job, page) not in self.twins for page in resident[max(0, len(resident) - count) :])
+
+    def park(self, job: Job, count: int, most_copies: int) -> list[Move]:
         """Park up to `count` pages, the last first, since the first are the ones most likely shared."""
-        moves = []
-        for _ in range(min(count, job.resident, self.host.free)):
-            index = job.resident - 1
-            moves.append(Move(job.table.pages[index], self.host.allocate(), to_host=True))
-            self.pool.release(moves[-1].page)
-            job.table.pages[index] = -moves[-1].host_page
+        moves: list[Move] = []
+        for index in reversed(range(max(0, job.resident - count), job.resident)):
+            page = job.table.pages[index]
+            host_page = self.twins.pop((job, page), None)
+            if host_page is None:
+                if len(moves) == most_copies or not (self.host.free or self.twins):
+                    break
+                host_page = self.host.allocate() if self.host.free else self.twins.popitem()[1]
+                moves.append(Move(page, host_page, to_host=True))
+            self.pool.release(page)
+            job.table.pages[index] = -host_page
             job.parked += 1
         return moves
 
@@ -73,15 +85,24 @@ class Residency:
         moves, pages = [], job.table.pages
         for _ in range(min(count, job.parked)):
             index = job.resident
-            moves.append(Move(self._allocate(pages[index - 1] if index else 0), -pages[index], to_host=False))
-            self.host.release(moves[-1].host_page)
-            pages[index] = moves[-1].page
+            page, host_page = self._allocate(pages[index - 1] if index else 0), -pages[index]
+            moves.append(Move(page, host_page, to_host=False))
+            if (index + job.table.skipped + 1) * PAGE <= job.table.length:
+                self.twins[job, page] = host_page
+            else:
+                self.host.release(host_page)
+            pages[index] = page
             job.parked -= 1
         return moves
 
     def release(self, job: Job) -> None:
         """Empty the job's table."""
         for page in job.table.pages:
-            (self.pool if page > 0 else self.host).release(abs(page))
+            self._release(job, page) if page > 0 else self.host.release(-page)
         job.table.pages.clear()
         job.table.length = job.table.skipped = job.parked = 0
+
+    def _release(self, job: Job, page: int) -> None:
+        self.pool.release(page)
+        if host_page := self.twins.pop((job, page), None):
+            self.host.release(host_page)

@@ -79,10 +79,16 @@ class Scheduler:
         plan = Plan(self._choose_rows(budget, now))
         for job in plan.steps:
             self.residency.grow(job, 1)
+            job.next_frame = job.step_due or now
         if waiting:
             undisturbed = all(job in waiting for job in self.jobs if job.realtime)
             longest = max(LONG_SLICE_S if undisturbed else SLICE_S, 2 * self.costs.prefill.seconds(1))
-            self._background.fill(plan, waiting, min(budget - self._step_seconds(plan.steps), longest), now)
+            stepping = self._step_seconds(plan.steps)
+            hidden = stepping if self.costs.moves_beside_step else 0
+            if live:  # only frames that arrive during this pass will be in the next step
+                arriving = [job for job in live if job.next_frame <= now + stepping + longest]
+                budget = FRAME_S - MARGIN_S - self._step_seconds(arriving or live[:1])
+            self._background.fill(plan, waiting, min(budget - stepping, longest), hidden, now)
         return plan
 
     def _choose_rows(self, budget: float, now: float) -> list[Job]:

@@ -41,6 +41,7 @@ class Call:
         self._self_driven = False  # this reply does not wait for input
         self._ending = False
         self._full_since = math.inf
+        self._playout_due = -math.inf  # when the listener needs the reply's next frame
 
     @property
     def _manual(self) -> bool:
@@ -285,6 +286,14 @@ class Call:
     def row(self) -> Row[Any]:
         pcm = self._pending.pcm if self._pending else None
         return Row(self.stream, self.job.table, pcm, self.machine.directive())
+
+    def is_late(self, now: float) -> bool:
+        """Whether the frame just stepped missed its deadline. A reply that began late is played that much later."""
+        if self.machine.state is State.STARTING and self.machine.takes_turns:
+            self._playout_due = now + FRAME_S
+            return False
+        due, self._playout_due = max(self.job.step_due or now, self._playout_due), self._playout_due + FRAME_S
+        return self.job.realtime and now > due
 
     def stepped(self, output: Output, started: float, now: float) -> None:
         machine, arrived = self.machine, self._pending.arrived if self._pending else started

@@ -15,7 +15,6 @@ from duplex.serving.call import Call
 from duplex.serving.line import Line
 from duplex.serving.stats import Stats
 from duplex.turns.detect import Detector
-from duplex.turns.table import State
 
 DETECT_ROUNDS = 16  # frames of one call that a pass listens to, so that a burst cannot hold up the others
 
@@ -45,6 +44,8 @@ class Worker:
         self._retire()
         waiting = sum(job.reserved is None for job in self.calls)
         plan = self.scheduler.plan(now)
+        if plan.moves:
+            self.model.start_moves(plan.moves)
         self._step(plan.steps)
         self._run_background(plan)
         # A reservation or a shared prefix can let a call go on without putting any work in the plan.
@@ -99,8 +100,7 @@ class Worker:
             now = self.clock()
             self.stats.record_step(len(jobs), now - started)
             for call, output in zip(calls, outputs, strict=True):
-                running = call.job.realtime and call.machine.state is not State.STARTING
-                self.stats.late_frames += running and now > (call.job.step_due or now)
+                self.stats.late_frames += call.is_late(now)
                 with self._contained(call):
                     if isinstance(output, Exception):
                         raise output
@@ -108,8 +108,9 @@ class Worker:
 
     def _run_background(self, plan: Plan) -> None:
         if plan.moves:  # not contained: if a copy fails, no call's cache can be trusted
-            with self._timed("move", len(plan.moves)):
-                self.model.move(plan.moves)
+            partly_hidden = plan.steps and self.model.costs.moves_beside_step
+            with self._timed("move", None if partly_hidden else len(plan.moves)):
+                self.model.finish_moves()
             self.stats.moved_pages += len(plan.moves)
         if listens := [(self.calls[job], count) for job, count in plan.listens]:
             with self._contained(*(call for call, _ in listens)), self._timed("listen", sum(n for _, n in listens)):
@@ -123,12 +124,13 @@ class Worker:
                 self.stats.prefilled_frames += frames
 
     @contextlib.contextmanager
-    def _timed(self, kind: str, units: float) -> Iterator[None]:
+    def _timed(self, kind: str, units: float | None) -> Iterator[None]:
         started = self.clock()
         yield
         seconds = self.clock() - started
         self.stats.seconds[kind] += seconds
-        getattr(self.model.costs, kind).observe(units, seconds)
+        if units is not None:
+            getattr(self.model.costs, kind).observe(units, seconds)
 
     @contextlib.contextmanager
     def _contained(self, *calls: Call) -> Iterator[None]:

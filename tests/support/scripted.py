@@ -1,5 +1,6 @@
 """A model that follows a script. Seeded weights never stop talking, so tests of turn-taking need this one."""
 
+import copy
 import hashlib
 from collections import deque
 from dataclasses import dataclass
@@ -129,8 +130,7 @@ class ScriptedModel(Model):
         self.info = ModelInfo("scripted", voices=voices, modes=modes)
         self.capacity = capacity or Capacity(sessions, 3000, sessions * window_pages(3000))
         self.true_costs = costs or Costs(*(Cost(1e-4, 1e-6) for _ in range(4)))
-        kinds = (getattr(self.true_costs, kind) for kind in ("step", "listen", "prefill", "move"))
-        self.costs = Costs(*(Cost(cost.fixed, cost.per_unit) for cost in kinds), self.true_costs.rows_per_page)
+        self.costs, self._copying = copy.deepcopy(self.true_costs), 0.0
         self.spend = spend
         self.streams = deque(maxlen=64)  # the latest that were opened
 
@@ -148,7 +148,9 @@ class ScriptedModel(Model):
 
     def step(self, rows):
         pages = sum(len(row.table.pages) for row in rows)
-        self.spend(self.true_costs.step.seconds(self.true_costs.step_units(len(rows), pages)))
+        seconds = self.true_costs.step.seconds(self.true_costs.step_units(len(rows), pages))
+        self.spend(seconds)
+        self._copying -= seconds * self.true_costs.moves_beside_step
         for row in rows:
             row.table.length += 1
         return [row.stream.step(row.pcm, row.directive) for row in rows]
@@ -165,5 +167,8 @@ class ScriptedModel(Model):
             span.stream.backlog -= span.count
             span.table.length += span.count
 
-    def move(self, moves):
-        self.spend(self.true_costs.move.seconds(len(moves)))
+    def start_moves(self, moves):
+        self._copying = self.true_costs.move.seconds(len(moves))
+
+    def finish_moves(self):
+        self.spend(max(0, self._copying))

@@ -46,6 +46,8 @@ class PersonaPlex(Model[PersonaPlexStream]):
         self._voices = Voices(voices, network.geometry, self.encode_clip)
         on_gpu = network.device.type == "cuda"
         self._clip_stream = torch.cuda.Stream(network.device) if on_gpu else None
+        self._copy_stream = torch.cuda.Stream(network.device) if on_gpu else None
+        self._deferred_moves: Sequence[Move] = ()  # a CPU copies after the step, which has the deadline
         self.info = ModelInfo(
             name, str(network.device), voices=self._voices.names, takes_prompt=network.geometry.takes_persona
         )
@@ -150,18 +152,27 @@ class PersonaPlex(Model[PersonaPlexStream]):
             stream.decoded += WARM_FRAMES
             stream.decoder_is_behind, stream.decoder_was_warmed = False, True
 
+    def start_moves(self, moves: Sequence[Move]) -> None:
+        # The device is idle between passes, so the copies have no earlier work to wait for.
+        if self._copy_stream:
+            with self.on_device(), torch.cuda.stream(self._copy_stream):
+                self._copy(moves)
+        else:
+            self._deferred_moves = moves
+
+    def finish_moves(self) -> None:
+        self._copy_stream.synchronize() if self._copy_stream else self._copy(self._deferred_moves)
+
     @torch.inference_mode()
-    def move(self, moves: Sequence[Move]) -> None:
-        with self.on_device():
-            for move in moves:
-                (self.memory.cache.park if move.to_host else self.memory.cache.restore)(move.page, move.host_page)
-            self._wait()
+    def _copy(self, moves: Sequence[Move]) -> None:
+        for move in moves:
+            (self.memory.cache.park if move.to_host else self.memory.cache.restore)(move.page, move.host_page)
 
     @torch.inference_mode()
     def encode_clip(self, pcm: Pcm) -> Tokens:
         """Whole frames of audio to codes in one pass, on a state and a CUDA stream that no call uses."""
         mimi = self.network.mimi
-        with self.on_device(), self._clip_stream or contextlib.nullcontext():
+        with self.on_device(), torch.cuda.stream(self._clip_stream) if self._clip_stream else contextlib.nullcontext():
             state = mimi.state(mimi.encoder, slots=1, max_frames=len(pcm) // FRAME_SAMPLES)
             cursor = Cursor(state, self._upload([0]), self._upload([0]))
             return mimi.encode(self.runner.ops, self._upload(pcm[None]), cursor)[0].cpu().numpy()

@@ -103,10 +103,14 @@ def measure_costs(model: PersonaPlex, page_share: float) -> Costs:
     def listen(frames: int) -> None:
         model.listen([(probe(1).stream, np.zeros(frames * FRAME_SAMPLES, np.float32))])
 
+    def move(pages: int) -> None:
+        model.start_moves([Move(0, 1, to_host=True)] * pages)
+        model.finish_moves()
+
     step = _fit(
         lambda rows: model.runner.run(rows, lambda inputs: None), min(model.capacity.sessions, 32 if on_gpu else 4)
     )
     longest = min(256 if on_gpu else 32, (window_pages(model.capacity.context) - 4) * PAGE)
-    moves = _fit(lambda pages: model.move([Move(0, 1, True)] * pages), 8) if model.capacity.host_pages else Cost(0, 0)
+    moves = _fit(move, 8) if model.capacity.host_pages else Cost(0, 0)
     # A step's fixed cost is reading the weights, which prices the pages that it reads too.
-    return Costs(step, _fit(listen, 8), _fit(prefill, longest), moves, step.fixed * page_share / step.per_unit)
+    return Costs(step, _fit(listen, 8), _fit(prefill, longest), moves, step.fixed * page_share / step.per_unit, on_gpu)
