@@ -21,7 +21,7 @@ lint: .venv/.dev
 	touch $@
 
 .venv/.run: .venv/.torch pyproject.toml
-	$(BIN)/pip install '$(TORCH)' -e .
+	$(BIN)/pip install '$(TORCH)' -e '.[cascade]'
 	touch $@
 
 .venv/.dev: .venv/.torch pyproject.toml

@@ -32,9 +32,10 @@ async def main():
         sending, worker = asyncio.create_task(send()), engine._runtime.worker
         async for event in session:
             if event.type == "audio" and event.at_ms and event.at_ms % 600_000 == 0:
+                megabytes = psutil.Process().memory_info().rss / 1e6
                 step_ms = statistics.median(seconds for _, seconds in list(worker.stats.recent_steps)) * 1000
                 print(
-                    f"{event.at_ms // 60_000:3} min  {psutil.Process().memory_info().rss / 1e6:6.1f} MB  {step_ms:.1f} ms a step",
+                    f"{event.at_ms // 60_000:3} min  {megabytes:6.1f} MB  {step_ms:.1f} ms a step",
                     flush=True,
                 )
         await sending

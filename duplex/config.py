@@ -4,7 +4,8 @@ import dataclasses
 import difflib
 import numbers
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -32,6 +33,7 @@ class SessionOptions:
     silence_ms: int = 480
     max_turn_ms: int = 60_000
     max_lag_ms: int = 2000
+    transcribe: bool | None = None  # None: if an answerer needs the words anyway
     input_rate: int = 24_000
     output_rate: int = 24_000
     realtime: bool = True
@@ -72,6 +74,12 @@ class EngineOptions:
     tokenizer: Path | None = None
     lm_weights: Path | None = None
     mimi_weights: Path | None = None
+    transcriber: str | None = None
+    llm_url: str | None = None
+    llm_model: str | None = None
+    llm_api_key: str | None = dataclasses.field(default=None, repr=False)
+    answerer: Callable[[list[dict[str, str]]], AsyncIterator[str]] | None = None
+    speculate: bool = True
 
 
 @dataclass(frozen=True)
@@ -127,6 +135,7 @@ def _read_voice(voice: str | bytes | os.PathLike[str]) -> str | bytes:
 _FLAG = Rule("True or False", lambda value: isinstance(value, bool))
 _TEXT = Rule(f"text of at most {MAX_TEXT_CHARS} characters", is_text)
 _PATH = Rule("a path", lambda value: isinstance(value, str | os.PathLike), lambda value: Path(value).expanduser())
+_NAME = Rule("a model's name or folder", lambda value: isinstance(value, str | os.PathLike), os.fspath)
 
 _SESSION_RULES = {
     "prompt": _TEXT,
@@ -140,6 +149,7 @@ _SESSION_RULES = {
     "silence_ms": _integer(80, 30_000),
     "max_turn_ms": _integer(160, 3_600_000),
     "max_lag_ms": _integer(240, 10_000),
+    "transcribe": _FLAG,
     "input_rate": _integer(8000, 192_000),
     "output_rate": _integer(8000, 192_000),
     "realtime": _FLAG,
@@ -165,6 +175,14 @@ _ENGINE_RULES = {
     "tokenizer": _PATH,
     "lm_weights": _PATH,
     "mimi_weights": _PATH,
+    "transcriber": _NAME,
+    "llm_url": Rule(
+        "an http:// or https:// URL", lambda value: bool(re.fullmatch(r"https?://[^\s/]+\S*", str(value))), str
+    ),
+    "llm_model": _NAME,
+    "llm_api_key": _TEXT,
+    "answerer": Rule("an async generator function that takes the messages so far", callable),
+    "speculate": _FLAG,
 }
 
 

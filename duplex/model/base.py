@@ -30,6 +30,7 @@ class ModelInfo:
     voices: tuple[str, ...] = ()
     modes: tuple[Mode, ...] = ("duplex", "turn")  # the first is the default
     takes_prompt: bool = True
+    needs_answerer: bool = False  # it can say a text, and has none of its own
     notice: str | None = None  # something that the operator should know
 
 
@@ -62,6 +63,11 @@ class Stream(ABC):
     @abstractmethod
     def unsaid(self) -> int:
         """Roughly how many characters of the script are left. Zero when it has all been said."""
+
+    @property
+    def stalled(self) -> bool:
+        """Whether the script's next frame is still being made elsewhere."""
+        return False
 
     @abstractmethod
     def skip(self, count: int) -> None:
@@ -139,3 +145,6 @@ class Model(ABC, Generic[S]):
     @abstractmethod
     def finish_moves(self) -> None:
         """Return when those copies are done."""
+
+    def close(self) -> None:
+        """Release whatever outlives its references, such as a process."""

@@ -93,7 +93,7 @@ class Move(NamedTuple):
 
 @dataclass
 class Plan:
-    """One pass's work, in the order that it runs. The moves touch no page that the step does, so the two may overlap."""
+    """One pass's work, in order. The moves touch no page that the step does, so the two may overlap."""
 
     steps: list[Job] = field(default_factory=list)
     moves: list[Move] = field(default_factory=list)

@@ -4,8 +4,8 @@ import math
 from collections import deque
 from typing import Any
 
+from duplex.cascade.tap import Answer
 from duplex.commands import Clear, Commit, End, Interrupt, Played, Respond, Say
-from duplex.config import MAX_TEXT_CHARS
 from duplex.events import FrameTrace, TurnEvent, WarningEvent
 from duplex.frames import FRAME_MS, FRAME_S, SILENT_FRAME, Pcm, level
 from duplex.model.base import Output, Row, Stream
@@ -13,6 +13,7 @@ from duplex.scheduler.job import Job
 from duplex.scheduler.scheduler import Scheduler
 from duplex.serving.emitter import Emitter
 from duplex.serving.line import Change, Item, Line
+from duplex.serving.script import Script
 from duplex.serving.user_audio import MOST_FRAMES, UserAudio
 from duplex.streaming.buffers import SLOW_READER_S, slow_reader
 from duplex.streaming.pacing import Frame, Pacer
@@ -36,8 +37,7 @@ class Call:
         self._now = 0.0
 
         self._persona, self._persona_changed = line.persona, False
-        self._say_open = False  # a streamed `say` has more to come
-        self._say_cancelled = False  # and that is to be thrown away
+        self._script = Script(stream, self.machine, self._emitter, line.tap)
         self._self_driven = False  # this reply does not wait for input
         self._ending = False
         self._full_since = math.inf
@@ -52,10 +52,6 @@ class Call:
         return self.machine.agent_has_floor or not self.machine.takes_turns
 
     @property
-    def _saying(self) -> bool:
-        return (self._say_open and not self._say_cancelled) or self.stream.unsaid > 0
-
-    @property
     def wake_at(self) -> float:
         """When the clock will next have a frame for this call."""
         return self._pacer.next_tick if self._wants_clock() and self._pending is None else math.inf
@@ -65,6 +61,8 @@ class Call:
             place = len(self._queue)
             if isinstance(item, Frame):
                 self.undetected.append(item)
+            elif isinstance(item, Answer):  # it waits behind nothing, or a call that waits for it would never go on
+                place = sum(isinstance(queued, Answer) for queued in self._queue)
             elif self.line.options.realtime and not isinstance(item, Commit | Clear | End):
                 while place and isinstance(self._queue[place - 1], Frame):  # "now" does not wait behind audio
                     place -= 1
@@ -98,7 +96,8 @@ class Call:
             self.machine.close()
             self._settle()
             self._warn_of_lag(math.inf)
-            self.line.close()
+            if not (self.line.tap and self.line.tap.notes):  # the last transcript is still to come
+                self.line.close()
 
     def _check_ready(self) -> None:
         if not self.job.caught_up or (self._opening and not self.job.can_step):
@@ -121,6 +120,10 @@ class Call:
 
     def _can_take(self, item: Item) -> bool:
         realtime = self.line.options.realtime
+        if isinstance(item, Answer):
+            return True
+        if self._waits_for_cascade:
+            return False
         if not isinstance(item, Frame):
             if isinstance(item, Commit | Clear | End):  # these mark a place in the audio
                 return self._pending is None and (realtime or not self._self_driven)
@@ -131,15 +134,24 @@ class Call:
             return False
         return self._manual or (self._pending is None and (realtime or not self._self_driven))
 
+    @property
+    def _waits_for_cascade(self) -> bool:
+        """Without real time, an answer takes no time: the call stands still until its words and sound are there."""
+        if self.line.tap and self.line.tap.full:
+            return True
+        return not self.line.options.realtime and (self._script.awaits_answer or self.stream.stalled)
+
     def _wants_clock(self) -> bool:
         """Whether silence should stand in for input that is not there."""
+        if self._waits_for_cascade:
+            return False
         if self._manual:
             wanted = self.machine.agent_has_floor
         elif self.line.options.realtime:
             wanted = not self._queue and (self._stepping or self.machine.state is State.USER)
         else:
             wanted = self._self_driven or (self._ending and self.machine.owes_speech)
-        awaits_text = self._saying and not self.stream.unsaid and not self._queue
+        awaits_text = self._script.saying and not self.stream.unsaid and not self._queue
         return wanted and (self.line.options.realtime or not awaits_text)
 
     # Frames
@@ -154,6 +166,8 @@ class Call:
         if speech_ms and self._emitter.echo.is_echo(frame.pcm):
             speech_ms = 0
         self._pacer.take(frame)
+        if self.line.tap and not self._manual:
+            self.line.tap.hear(frame.pcm, speech_ms)
         was_users = machine.state is State.USER
         machine.hear(speech_ms, self._pacer.position * FRAME_MS)
         if machine.state is State.USER and not was_users and machine.takes_turns:
@@ -175,6 +189,8 @@ class Call:
     def _hold_back(self, frame: Frame) -> None:
         """Manual endpointing: input belongs to the next commit, and only the clock steps a reply."""
         self._user.hold_back(frame.pcm)
+        if self.line.tap:
+            self.line.tap.hear(frame.pcm, frame.speech_ms or 0)
         if not self.machine.agent_has_floor:
             self.machine.begin_user_turn(self.machine.now_ms)
             self._pacer.take(frame)
@@ -187,6 +203,8 @@ class Call:
             case Commit():
                 self._commit()
             case Clear():
+                if self.line.tap:
+                    self.line.tap.forget_recent()
                 if encoded := self._user.forget_turn():
                     self._restart(forget=encoded)
                 self.machine.clear()
@@ -195,7 +213,9 @@ class Call:
             case Interrupt():
                 self.machine.interrupt()
             case Say(text, final):
-                self._say(text, final)
+                self._script.say(text, final)
+            case Answer():
+                self._script.take(item)
             case Played(turn_id, ms):
                 self._emitter.played(int(turn_id), int(ms))
             case Change(options, persona):
@@ -203,7 +223,7 @@ class Call:
                 if persona is not None:
                     self._persona, self._persona_changed = persona, True
             case End():
-                self._say("", final=True)
+                self._script.say("", final=True)
                 if self.machine.takes_turns:
                     if self._user.uncommitted:
                         self.machine.begin_user_turn(self.machine.now_ms)
@@ -226,31 +246,17 @@ class Call:
         elif self._manual or (machine.takes_turns and machine.state is State.IDLE):
             self._emitter.error("nothing_to_commit", "No audio has been sent since the last turn.")
 
-    def _say(self, text: str, final: bool) -> None:
-        if self.stream.unsaid + len(text) > MAX_TEXT_CHARS:
-            self._emitter.error("say_too_long", f"At most {MAX_TEXT_CHARS} characters can wait to be said.")
-            text = ""
-        if not self._say_cancelled and (text.strip() or self._say_open):
-            self.stream.say(text, final)
-            if text.strip():
-                self.machine.say()
-        self._say_open = not final and bool(text.strip() or self._say_open)
-        self._say_cancelled &= not final
-
     # Consequences
 
     def _settle(self) -> None:
         """Act on what the turn machine has decided."""
         for outcome in self.machine.drain():
             if isinstance(outcome, TurnEvent):
-                if outcome.kind == "user_ended":
-                    self._user.end_turn()
-                self._emitter.boundary(outcome)
+                self._boundary(outcome)
             elif isinstance(outcome, WarningEvent):
                 self._emitter.put(outcome)
             elif outcome is Notice.AGENT_STOPPED:
-                self.stream.stop()
-                self._say_cancelled = self._say_open
+                self._script.stop()
             else:
                 self._cue(outcome)
         if self._pending and not self._stepping:  # the agent lost the floor before this frame's step
@@ -260,9 +266,25 @@ class Call:
             self._self_driven = False
             self._between_replies()
 
+    def _boundary(self, event: TurnEvent) -> None:
+        self._emitter.boundary(event)
+        tap = self.line.tap
+        if event.kind == "user_ended":
+            self._user.end_turn()
+            if tap:
+                tap.end_turn(cleared=event.reason == "cleared")
+        elif event.kind == "user_started" and tap:
+            since_onset = -((event.at_ms - self.machine.now_ms) // FRAME_MS)
+            tap.begin_turn(event.turn_id, max(since_onset, len(self._user.uncommitted)))
+
     def _cue(self, cue: Cue) -> None:
         self._scheduler.notify(self.job, cue, self._now)
-        if cue is Cue.REPLY_WANTED:
+        if cue is Cue.USER_SPEAKING:
+            self._script.user_speaking()
+        elif cue is Cue.USER_PAUSED and self.line.tap:
+            self.line.tap.pause()
+        elif cue is Cue.REPLY_WANTED:
+            self._script.reply_wanted()
             self.job.reply_frames = self.machine.reply_frames
             self._between_replies()
 
@@ -298,9 +320,9 @@ class Call:
     def stepped(self, output: Output, started: float, now: float) -> None:
         machine, arrived = self.machine, self._pending.arrived if self._pending else started
         self._now, self._pending, self._opening, self.job.step_due = now, None, False, None
-        machine.spoke(output.has_word or level(output.pcm) > AUDIBLE, self._saying, output.finished)
+        machine.spoke(output.has_word or level(output.pcm) > AUDIBLE, self._script.saying, output.finished)
         self._settle()
         trace = FrameTrace(output.piece, round((started - arrived) * 1000, 2), round((now - started) * 1000, 2))
         self._emitter.frame(output, machine.gain, self._input_index, machine.now_ms, trace)
-        machine.check_agent_done(self._saying, output.finished)
+        machine.check_agent_done(self._script.saying, output.finished)
         self._settle()

@@ -1,5 +1,6 @@
 """Turns a call's outputs and boundaries into its events."""
 
+from duplex.cascade.tap import Said
 from duplex.events import AudioEvent, ErrorEvent, FrameTrace, TextEvent, TranscriptEvent, TurnEvent
 from duplex.frames import SILENT_FRAME, level
 from duplex.model.base import Output
@@ -44,6 +45,8 @@ class Emitter:
 
     def _transcript(self, turn_id: int, text: str) -> None:
         self.put(TranscriptEvent(text=text, role="agent", turn_id=turn_id, final=True))
+        if self._line.tap:
+            self._line.tap.put(Said(turn_id, text))
 
     def silence(self) -> None:
         """A frame went by with no output."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from duplex.cascade.tap import Answer, Tap
 from duplex.commands import Command, Respond, Say
 from duplex.config import SessionOptions
 from duplex.errors import DuplexError
@@ -20,7 +21,7 @@ class Change:
     persona: Any = None
 
 
-Item = Frame | Command | Change
+Item = Frame | Command | Change | Answer
 
 
 class Line:
@@ -28,6 +29,8 @@ class Line:
         self.id = secrets.token_hex(6)
         self.options = options
         self.persona: Any = None
+        self.tap: Tap | None = None  # for a call that is transcribed
+        self.wake_worker = wake_worker
         self.inbox: Inbox[Item] = Inbox(wake_worker)
         self.outbox = outbox
         self.closing = Signal()

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from duplex.cascade.companion import Companion
 from duplex.commands import Clear, Command, Commit, End, Interrupt, Played, Update
 from duplex.config import SessionOptions
 from duplex.errors import DuplexError
@@ -40,6 +41,7 @@ class LocalLink(Link):
         self._framer = Framer(self.options.input_rate)
         self._resampler = Resampler(SAMPLE_RATE, self.options.output_rate)
         self._frames = 0
+        self.companion: Companion | None = None
         self._ended = self._warned_of_samples = self._resampling = False
 
     async def open(self) -> None:
@@ -48,6 +50,8 @@ class LocalLink(Link):
         runtime.connecting += 1
         try:
             self.line.persona = await self._prepare(self.options)
+            if runtime.cascade.serves(self.options):
+                self.companion = await runtime.cascade.join(self.line)
         finally:
             runtime.connecting -= 1
         runtime.submit(self.line)
@@ -63,6 +67,8 @@ class LocalLink(Link):
         # A call that has just hung up still counts until the worker's next pass.
         settled = not any(call.line.outbox.closed for call in list(runtime.worker.calls.values()))
         error = runtime.worker.scheduler.refusal(self.options.mode == "duplex") if settled else None
+        if runtime.cascade.serves(self.options):
+            error = error or runtime.cascade.refusal()
         if runtime.connecting >= 2 * runtime.model.capacity.sessions:
             error = DuplexError(
                 "server_full", f"Too many calls are connecting. Retry in {RETRY_AFTER_S:g} s.", RETRY_AFTER_S
@@ -112,6 +118,8 @@ class LocalLink(Link):
             await self.report(error)
             return None
         self.options = options
+        if self.companion:
+            self.companion.prompt = options.prompt
         return Change(options, persona)
 
     async def report(self, error: DuplexError) -> None:
@@ -152,3 +160,5 @@ class LocalLink(Link):
     async def close(self) -> None:
         self.line.close()
         self._runtime.wake()
+        if self.companion:
+            await self.companion.close()

@@ -1,11 +1,13 @@
 """A worker on its own thread."""
 
 import asyncio
+import dataclasses
 import logging
 import threading
 import time
 from typing import Any, Self
 
+from duplex.cascade.parts import Cascade
 from duplex.config import EngineOptions
 from duplex.errors import DuplexError
 from duplex.model.base import Model
@@ -19,13 +21,22 @@ STOP_WAIT_S = 10.0  # for the running pass; a stuck worker must not hold up the 
 log = logging.getLogger("duplex")
 
 
-def _load(name: str | None, options: EngineOptions) -> tuple[Model[Any], Detector]:
-    return load_model(name, options), load_detector(options.detector)
+def _load(name: str | None, options: EngineOptions) -> tuple[Model[Any], Detector, Cascade]:
+    detector, model = load_detector(options.detector), load_model(name, options)
+    try:
+        cascade = Cascade(options, model.info.needs_answerer)
+    except BaseException:
+        model.close()
+        raise
+    if cascade.answerer:  # it speaks only in `turn` mode, so that becomes the default
+        modes = sorted(model.info.modes, key=lambda mode: mode != "turn")
+        model.info = dataclasses.replace(model.info, modes=tuple(modes), takes_prompt=True)
+    return model, detector, cascade
 
 
 class Runtime:
-    def __init__(self, model: Model[Any], detector: Detector) -> None:
-        self.model = model
+    def __init__(self, model: Model[Any], detector: Detector, cascade: Cascade | None = None) -> None:
+        self.model, self.cascade = model, cascade or Cascade()
         self.worker = Worker(model, detector, time.monotonic)
         self.failure: DuplexError | None = None  # set once the worker has stopped, for whatever reason
         self.busy_since: float | None = None  # when the running pass began
@@ -61,6 +72,8 @@ class Runtime:
     async def stop(self) -> None:
         self.fail(DuplexError("engine_stopped", "The engine has stopped."))
         await asyncio.to_thread(self._thread.join, STOP_WAIT_S)
+        await self.cascade.close()
+        await asyncio.to_thread(self.model.close)
 
     def _run(self) -> None:
         try:

@@ -54,7 +54,7 @@ class TurnMachine:
         self._speech_end_ms = 0
 
         self._wants_reply = False  # start the agent as soon as the floor is free
-        self._scripted = False  # this reply is the app's text
+        self.scripted = False  # this reply is given as text
         self._kick = False  # begin a word in the next step
         self._hold_ms = 0  # `duplex` mode: how much longer the agent is held
         self._limit_ms = options.max_turn_ms
@@ -78,7 +78,7 @@ class TurnMachine:
     @property
     def owes_speech(self) -> bool:
         """The agent has been asked for something that it has not finished."""
-        return self._scripted or self.state is State.STARTING or (self.takes_turns and self.agent_has_floor)
+        return self.scripted or self.state is State.STARTING or (self.takes_turns and self.agent_has_floor)
 
     @property
     def reply_frames(self) -> int:
@@ -98,7 +98,7 @@ class TurnMachine:
         kick, self._kick = self._kick, False
         if self.held:
             return Directive.HOLD
-        return Directive.SAY if self._scripted else Directive.START if kick else Directive.FREE
+        return Directive.SAY if self.scripted else Directive.START if kick else Directive.FREE
 
     # The user's side
 
@@ -135,7 +135,7 @@ class TurnMachine:
 
         lasted = speaking and self._speech_ms >= options.barge_in_ms
         if self.state in (State.OVERLAP, State.BOTH) and lasted and options.barge_in:
-            had_finished = self.takes_turns and self._quiet_ms >= max(self._speech_ms, FADE_MS) and not self._scripted
+            had_finished = self.takes_turns and self._quiet_ms >= max(self._speech_ms, FADE_MS) and not self.scripted
             self._fire(*((Trigger.AGENT_DONE, "quiet") if had_finished else (Trigger.BARGE_IN, "barge_in")))
         elif self.state is State.OVERLAP and lasted:
             self._fire(Trigger.TALK_OVER, "speech")
@@ -183,7 +183,7 @@ class TurnMachine:
 
     def say(self) -> None:
         """The stream has been given text. It waits for a user's turn that silence will end."""
-        self._scripted, self._unscripted_ms = True, 0
+        self.scripted, self._unscripted_ms = True, 0
         if self.state is State.USER and self.takes_turns and self.options.endpointing == "vad":
             self._wants_reply = True
         else:
@@ -201,15 +201,15 @@ class TurnMachine:
             return
         self._agent_ms += FRAME_MS
         self._quiet_ms = 0 if voiced else self._quiet_ms + FRAME_MS
-        self._unscripted_ms = self._unscripted_ms + FRAME_MS if self._scripted and not saying else 0
+        self._unscripted_ms = self._unscripted_ms + FRAME_MS if self.scripted and not saying else 0
         if voiced:
             self._voiced_until_ms = self.now_ms + FRAME_MS
             if self.state not in AGENT_SPEAKING:
-                self._fire(Trigger.AGENT_SPOKE, "say" if self._scripted else "speech")
+                self._fire(Trigger.AGENT_SPOKE, "say" if self.scripted else "speech")
         elif self.state is State.STARTING:
             self._await_speech(saying, finished)
         elif self.state not in AGENT_SPEAKING and self._unscripted_ms >= SCRIPT_TAIL_MS:
-            self._scripted = False  # a script with nothing in it to say
+            self.scripted = False  # a script with nothing in it to say
 
     def check_agent_done(self, saying: bool = False, finished: bool = False) -> None:
         """Call once the step's audio has been sent, so that a turn's end follows its last frame."""
@@ -219,7 +219,7 @@ class TurnMachine:
             self._fire(Trigger.AGENT_DONE, "finished")
         elif self._quiet_ms >= AGENT_QUIET_MS and not saying:
             self._fire(Trigger.AGENT_DONE, "quiet")
-        elif self._agent_ms >= self._limit_ms and (self.takes_turns or self._scripted):
+        elif self._agent_ms >= self._limit_ms and (self.takes_turns or self.scripted):
             self._fire(Trigger.AGENT_DONE, "max_turn")
 
     def _await_speech(self, saying: bool, finished: bool) -> None:
@@ -268,9 +268,9 @@ class TurnMachine:
             self._fire(Trigger.START, "respond")
 
     def _stop_agent(self, cut_off: bool) -> None:
-        if cut_off or self.takes_turns or self._scripted:  # otherwise the model's output stays untouched
+        if cut_off or self.takes_turns or self.scripted:  # otherwise the model's output stays untouched
             self._outcomes.append(Notice.AGENT_STOPPED)
-        self._scripted = self._kick = False
+        self.scripted = self._kick = False
         if cut_off:
             self._wants_reply, self._hold_ms = False, HOLD_CEILING_MS
 

@@ -11,7 +11,7 @@ from duplex.config import EngineOptions
 def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     add = group.add_argument
-    add("--model", "--hf-repo", help="a hub name, a folder, or seeded:tiny, seeded:small or seeded:7b")
+    add("--model", "--hf-repo", help="a hub name, a folder, cascade, or seeded:tiny, seeded:small or seeded:7b")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on a GPU; on a CPU, float32 if it fits")
     add("--int8-cache", action="store_true", default=None, help="keep keys and values in 8 bits: twice the calls")
@@ -28,6 +28,13 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--cpu-offload", action="store_true", help="accepted for NVIDIA's scripts; weights are never split over devices"
     )
+
+    add = parser.add_argument_group("transcripts and answers").add_argument
+    add("--transcriber", metavar="MODEL", help="a Whisper model, loaded at start (default: openai/whisper-tiny)")
+    add("--llm-url", metavar="URL", help="answer through vLLM or another OpenAI-compatible server")
+    add("--llm-model", metavar="MODEL", help="that server's model; with no URL, a chat model to run here")
+    add("--llm-api-key", metavar="KEY", help="that server's key")
+    add("--no-speculate", dest="speculate", action="store_false", default=None, help="wait for each turn to end")
 
 
 def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt", "--text-prompt", help="the agent's role")
     add("--prompt-file", type=Path, metavar="FILE", help="read the prompt from a file")
     add("--mode", choices=["duplex", "turn"], help="default: the model's")
+    add("--transcribe", action="store_true", default=None, help="print the user's words too")
     add("--greedy", action="store_true", help="always take the likeliest token")
     add("--seed", type=int, default=-1, help="default: -1, for a random one")
     add("--text-temperature", "--temp-text", type=float, metavar="T", help="default: 0.7")
@@ -53,6 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     settings.setdefault("max_sessions", min(len(recordings), 64))
     runtime = Runtime.load_now(arguments.model, engine_options(settings))
+    if runtime.model.info.notice:
+        print(runtime.model.info.notice, file=sys.stderr)
 
     async def run_here() -> int:
         try:
@@ -72,7 +75,7 @@ def _session_options(arguments: argparse.Namespace) -> dict[str, Any]:
     in_voices = voice and arguments.voices and (Path(arguments.voices) / voice).is_file()
     if voice and not in_voices and Path(voice).is_file():
         voice = Path(voice)
-    same_name = ("mode", "greedy", "text_temperature", "text_top_k", "audio_temperature", "audio_top_k")
+    same_name = ("mode", "transcribe", "greedy", "text_temperature", "text_top_k", "audio_temperature", "audio_top_k")
     return check_session_options(
         {
             "prompt": read_text(arguments.prompt_file) if arguments.prompt_file else arguments.prompt,

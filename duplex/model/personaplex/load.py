@@ -14,6 +14,7 @@ from duplex.model.machine import choose_device, free_bytes
 from duplex.model.personaplex import seeded
 from duplex.model.personaplex.budget import plan_budget
 from duplex.model.personaplex.checkpoint import Checkpoint, find_checkpoint
+from duplex.model.personaplex.geometry import Geometry
 from duplex.model.personaplex.model import PersonaPlex
 from duplex.model.personaplex.network import Network
 from duplex.model.personaplex.probe import TOLERANCE, measure_costs, path_error
@@ -60,6 +61,14 @@ def load_personaplex(name: str, options: EngineOptions) -> PersonaPlex:
             "out_of_memory", f"Memory ran out while loading {name}. Stop other programs on {device}, or lower cache_gb."
         ) from None
     return model
+
+
+def require_gpu(name: str, options: EngineOptions) -> None:
+    """Raise unless a GPU has room for the published model. This costs no download."""
+    device = choose_device(options.device)
+    if device.type != "cuda":
+        raise DuplexError("no_device", "PersonaPlex needs a GPU to talk in real time, and none is in use.")
+    plan_budget(name, Geometry(), options, True, free_bytes(device), free_bytes(torch.device("cpu")))
 
 
 def build_network(

@@ -1,0 +1,112 @@
+"""An object in a process of its own, at low priority, so that its work takes no time and no GIL from the worker."""
+
+import asyncio
+import contextlib
+import importlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from duplex.errors import DuplexError
+
+NICENESS = 10
+
+
+class Helper:
+    """Builds `module.Class(*arguments)` in a child, and calls its methods one at a time. A dead child is replaced."""
+
+    def __init__(self, target: str, *arguments: Any) -> None:
+        self._recipe = target, arguments
+        self._process: subprocess.Popen[bytes] | None = None
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="duplex-helper")
+        self._closed = False
+
+    def submit(self, method: str, *arguments: Any) -> Future[Any]:
+        return self._thread.submit(self._call, method, arguments)
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        return await asyncio.wrap_future(self.submit(method, *arguments))
+
+    def _call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        if self._closed:
+            raise DuplexError("engine_stopped", "The engine has stopped.")
+        if self._process is None or self._process.poll() is not None:
+            self._stop()
+            # Idle OpenMP threads must sleep: spinning ones would take the core that another helper needs.
+            environment = {"OMP_WAIT_POLICY": "PASSIVE", "TOKENIZERS_PARALLELISM": "false", **os.environ}
+            command = [
+                sys.executable,
+                "-P",
+                "-c",
+                f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as m; m.main()",
+            ]
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+            self._exchange(self._recipe)
+        return self._exchange((method, arguments))
+
+    def _exchange(self, request: object) -> Any:
+        process = self._process
+        assert process and process.stdin and process.stdout
+        try:
+            pickle.dump(request, process.stdin)
+            process.stdin.flush()
+            result, failure = pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self._stop()
+            raise DuplexError("helper_failed", f"The process for {self._recipe[0]} died. Is memory short?") from None
+        if failure:
+            raise DuplexError(*failure)
+        return result
+
+    def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with contextlib.suppress(OSError), process:
+                process.kill()
+
+    def close(self) -> None:
+        self._closed = True
+        if process := self._process:
+            process.kill()
+        self._thread.shutdown(cancel_futures=True)
+        self._stop()
+
+
+def _failure(error: Exception) -> tuple[str, str]:
+    if isinstance(error, DuplexError):
+        return error.code, error.message
+    if isinstance(error, ImportError):
+        extra = "pip install '.[cascade]' in Duplex's folder"
+        return "missing_dependency", f"This needs {error.name}, from the cascade extra: {extra}."
+    return "helper_failed", f"{type(error).__name__}: {(str(error).splitlines() or [''])[0][:300]}"
+
+
+def main() -> None:
+    """The child. It ends when its parent does, and not on the signals that begin the parent's shutdown."""
+    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # libraries print
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    if hasattr(os, "nice"):
+        os.nice(NICENESS)
+    served = None
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while True:
+            name, arguments = pickle.load(requests)
+            result = failure = None
+            try:
+                if served is None:
+                    module, _, kind = name.rpartition(".")
+                    served = getattr(importlib.import_module(module), kind)(*arguments)
+                else:
+                    result = getattr(served, name)(*arguments)
+            except Exception as error:
+                failure = _failure(error)
+            pickle.dump((result, failure), replies)
+            replies.flush()
+            if served is None:
+                return

@@ -1,0 +1,97 @@
+"""An engine's transcriber and answerer, and how many calls they can serve."""
+
+import asyncio
+import threading
+
+from duplex.cascade.answerers import Answerer, EmbeddedAnswerer, RemoteAnswerer
+from duplex.cascade.companion import Companion
+from duplex.cascade.helper import Helper
+from duplex.cascade.history import DEFAULT_PROMPT
+from duplex.config import EngineOptions, SessionOptions
+from duplex.errors import DuplexError
+from duplex.frames import Pcm
+from duplex.scheduler.admission import RETRY_AFTER_S
+from duplex.serving.line import Line
+
+TRANSCRIBER = "openai/whisper-tiny"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+TURN_CYCLE_S = 10.0  # how often a caller needs a transcript and an answer
+FEWEST_CALLS = 2
+
+
+class Cascade:
+    """With no answerer, the transcriber is loaded by the first call that wants it."""
+
+    def __init__(self, options: EngineOptions | None = None, must_answer: bool = False) -> None:
+        self._options = options or EngineOptions()
+        self._whisper = Helper("duplex.cascade.whisper.Whisper", self._options.transcriber or TRANSCRIBER)
+        self._chat: Helper | None = None
+        self._loading = threading.Lock()
+        self._seconds_per_turn = 0.0
+        self.can_transcribe = False
+        self.lines: set[Line] = set()
+        self.answerer: Answerer | None = self._options.answerer
+        try:
+            self._load(self._options, must_answer)
+        except BaseException:
+            self._close_helpers()
+            raise
+
+    def _load(self, options: EngineOptions, must_answer: bool) -> None:
+        if self.answerer and (options.llm_url or options.llm_model):
+            raise DuplexError("invalid_option", "Give an answerer or a chat model, not both.")
+        if options.llm_url:
+            self.answerer = RemoteAnswerer(options.llm_url, options.llm_model, options.llm_api_key)
+        elif options.llm_model or (must_answer and not self.answerer):
+            self._chat = Helper("duplex.cascade.embedded.ChatModel", options.llm_model or CHAT_MODEL)
+            self.answerer = EmbeddedAnswerer(self._chat)
+            self._chat.submit("end", 0)  # so that it loads beside the transcriber
+        if self.answerer or options.transcriber:
+            self._load_transcriber()
+        if self._chat:
+            self._seconds_per_turn += self._chat.submit("seconds_per_turn", DEFAULT_PROMPT).result()
+
+    def _load_transcriber(self) -> None:
+        with self._loading:
+            if not self.can_transcribe:
+                self._seconds_per_turn += min(self._whisper.submit("seconds_per_turn").result() for _ in range(2))
+                self.can_transcribe = True
+
+    @property
+    def most_calls(self) -> int:
+        """By the time that a turn took at start-up, unless the operator has chosen."""
+        measured = int(0.7 * TURN_CYCLE_S / max(self._seconds_per_turn, 0.01))
+        return self._options.max_sessions or max(FEWEST_CALLS, measured)
+
+    def serves(self, options: SessionOptions) -> bool:
+        return bool(options.transcribe or self._answerer_for(options))
+
+    def _answerer_for(self, options: SessionOptions) -> Answerer | None:
+        return self.answerer if options.mode == "turn" else None
+
+    def refusal(self) -> DuplexError | None:
+        self.lines = {line for line in self.lines if not line.outbox.closed}
+        if len(self.lines) < self.most_calls:
+            return None
+        message = f"The server is full: it transcribes {self.most_calls} calls at once. Retry in {RETRY_AFTER_S:g} s."
+        return DuplexError("server_full", message, RETRY_AFTER_S)
+
+    async def join(self, line: Line) -> Companion:
+        if not self.can_transcribe:
+            await asyncio.to_thread(self._load_transcriber)
+        if error := self.refusal():
+            raise error
+        self.lines.add(line)
+        return Companion(line, self.transcribe, self._answerer_for(line.options), self._options.speculate)
+
+    async def transcribe(self, pcm: Pcm) -> str:
+        return str(await self._whisper.call("transcribe", pcm))
+
+    async def close(self) -> None:
+        if isinstance(self.answerer, RemoteAnswerer):
+            await self.answerer.close()
+        await asyncio.to_thread(self._close_helpers)
+
+    def _close_helpers(self) -> None:
+        for helper in filter(None, (self._whisper, self._chat)):
+            helper.close()
