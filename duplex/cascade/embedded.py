@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from duplex.cascade.history import Message, ending_with_user
-from duplex.cascade.pretrained import pretrained
+from duplex.cascade.pretrained import cache_argument, pretrained
 from duplex.errors import DuplexError
 
 KEPT_CACHES = 3
@@ -52,8 +53,6 @@ class ChatModel:
     """Keeps the caches of its latest answers, and starts each new one from the cache that shares most with it."""
 
     def __init__(self, name: str) -> None:
-        from transformers import AutoModelForCausalLM, AutoTokenizer
-
         self._tokenizer = pretrained(AutoTokenizer, name)
         self._model = pretrained(AutoModelForCausalLM, name, dtype="auto").eval()
         _halve(self._model)
@@ -83,7 +82,7 @@ class ChatModel:
             pairs = enumerate(zip(draft.seen, prompt[:-1], strict=False))
             return next((i for i, (a, b) in pairs if a != b), min(len(draft.seen), len(prompt) - 1))
 
-        cache, count = None, 0
+        cache, count = DynamicCache(), 0
         if best := max(self._kept, key=shared, default=None):
             cache, count = copy.deepcopy(best.cache), shared(best)
             if count < len(best.seen):
@@ -97,9 +96,10 @@ class ChatModel:
     def advance(self, key: int) -> str | None:
         """The answer's next characters, or None after its last."""
         draft = self._drafts[key]
-        step = self._model(torch.tensor([draft.unseen]), past_key_values=draft.cache, use_cache=True, logits_to_keep=1)
+        cache = {cache_argument(self._model): draft.cache}
+        step = self._model(torch.tensor([draft.unseen]), use_cache=True, logits_to_keep=1, **cache)
         token = int(step.logits[0, -1].argmax())
-        draft.cache, draft.seen, draft.unseen = step.past_key_values, draft.seen + draft.unseen, [token]
+        draft.seen, draft.unseen = draft.seen + draft.unseen, [token]
         so_far = self._tokenizer.decode(draft.answer)
         draft.answer.append(token)
         text = self._tokenizer.decode(draft.answer).rstrip("\ufffd")  # half of a character
@@ -111,5 +111,5 @@ class ChatModel:
         return str(piece)
 
     def end(self, key: int) -> None:
-        if (draft := self._drafts.pop(key, None)) and draft.cache is not None:
+        if (draft := self._drafts.pop(key, None)) and draft.seen:
             self._kept = [*self._kept, draft][-KEPT_CACHES:]

@@ -6,8 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from transformers import (
+    AutoTokenizer,
+    DynamicCache,
+    EncoderDecoderCache,
+    WhisperFeatureExtractor,
+    WhisperForConditionalGeneration,
+)
 
-from duplex.cascade.pretrained import pretrained
+from duplex.cascade.pretrained import cache_argument, pretrained
 from duplex.frames import SAMPLE_RATE, Pcm
 from duplex.streaming.resample import Resampler
 
@@ -21,16 +28,15 @@ class Reading(NamedTuple):
     text: str
     log_probability: float  # the mean, of its tokens
     no_speech: float
+    ended: bool  # by itself, and not because it had more words than the audio can hold
 
     @property
     def loops(self) -> bool:
-        return len(self.text) > 2 * len(zlib.compress(self.text.encode()))
+        return not self.ended or len(self.text) > 2 * len(zlib.compress(self.text.encode()))
 
 
 class Whisper:
     def __init__(self, name: str) -> None:
-        from transformers import AutoTokenizer, WhisperFeatureExtractor, WhisperForConditionalGeneration
-
         self._model = pretrained(WhisperForConditionalGeneration, name, dtype=torch.float32).eval()
         self._tokenizer = pretrained(AutoTokenizer, name)
         self._features = WhisperFeatureExtractor(feature_size=self._model.config.num_mel_bins)
@@ -55,12 +61,8 @@ class Whisper:
         reading = self._read(pcm, window_s)
         if window_s < FULL_WINDOW_S and (reading.loops or reading.log_probability < -0.9):
             reading = self._read(pcm, FULL_WINDOW_S)
-        invented = (
-            reading.loops
-            or reading.log_probability < -1.5
-            or (reading.no_speech > 0.5 and reading.log_probability < -0.5)
-        )
-        return "" if invented or not any(map(str.isalnum, reading.text)) else reading.text
+        doubtful = reading.log_probability < (-0.5 if reading.no_speech > 0.5 else -1.5)
+        return "" if doubtful or not reading.ended or not any(map(str.isalnum, reading.text)) else reading.text
 
     @torch.inference_mode()
     def _read(self, pcm: Pcm, window_s: int) -> Reading:
@@ -71,15 +73,16 @@ class Whisper:
         heard = encoder(mel).last_hidden_state
 
         tokens: list[int] = []
-        total, no_speech, cache = 0.0, 0.0, None
+        total = no_speech = 0.0
+        cache = {cache_argument(decoder): EncoderDecoderCache(DynamicCache(), DynamicCache())}
         while len(tokens) < 10 + TOKENS_PER_S * len(pcm) // RATE and self._end not in tokens:
             inputs = torch.tensor([tokens[-1:] or self._start])
-            step = decoder(inputs, encoder_hidden_states=heard, past_key_values=cache, use_cache=True)
-            cache, hidden = step.past_key_values, step.last_hidden_state[0]
+            hidden = decoder(inputs, encoder_hidden_states=heard, use_cache=True, **cache).last_hidden_state[0]
             if not tokens:
                 no_speech = float(self._model.proj_out(hidden[0]).softmax(-1)[self._no_speech])
             scores = self._model.proj_out(hidden[-1]).log_softmax(-1)[: self._end + 1]
             scores[self._banned] = -torch.inf
             tokens.append(int(scores.argmax()))
             total += float(scores[tokens[-1]])
-        return Reading(self._tokenizer.decode(tokens, skip_special_tokens=True).strip(), total / len(tokens), no_speech)
+        text = self._tokenizer.decode(tokens, skip_special_tokens=True).strip()
+        return Reading(text, total / len(tokens), no_speech, self._end in tokens)

@@ -46,9 +46,9 @@ def free_run(model, chunk=512, frames=USER_FRAMES, **options):
 
 
 @contextlib.asynccontextmanager
-async def running(model, detector="energy"):
+async def running(model, detector="energy", cascade=None):
     """An engine on a model that is already loaded."""
-    runtime = Runtime(model, load_detector(detector))
+    runtime = Runtime(model, load_detector(detector), cascade)
     try:
         yield SimpleNamespace(runtime=runtime, session=lambda **options: DuplexSession(LocalLink(runtime, options)))
     finally:

@@ -53,3 +53,8 @@ async def eventually(condition, seconds=20):
     async with asyncio.timeout(seconds):
         while not condition():
             await asyncio.sleep(0.01)
+
+
+def free_port():
+    with bind("127.0.0.1", 0) as listener:
+        return listener.getsockname()[1]

@@ -109,7 +109,7 @@ class Speaker(Model[SpeakerStream]):
             raise DuplexError("invalid_voice", f"{options.voices} holds no Piper voice (NAME.onnx and NAME.onnx.json).")
         self.info = ModelInfo(NAME, voices=tuple(self._own or VOICES), modes=("turn",), needs_answerer=True)
         self.capacity = Capacity(options.max_sessions or MOST_SESSIONS, context=0, pages=0)
-        self.costs = Costs(*(Cost(1e-4, 2e-5) for _ in range(4)))
+        self.costs = Costs(step=Cost(1e-4, 2e-5), listen=Cost(1e-5, 0), prefill=Cost(0, 0), move=Cost(0, 0))
         self._helper = Helper("duplex.model.speaker.piper.Piper")
         self._loaded: dict[str, Path] = {}
         try:

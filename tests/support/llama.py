@@ -1,0 +1,90 @@
+"""A real llama.cpp server on SmolLM2, converted here from its published weights."""
+
+import contextlib
+import json
+import subprocess
+import time
+
+import httpx
+from safetensors.torch import load_file
+
+from duplex.model.hub import hub_file
+from tests.support.audio import require_program
+from tests.support.server import free_port
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def write_gguf(path):
+    import gguf
+
+    config, tokenizer, template = (
+        json.loads(hub_file(MODEL, name).read_text())
+        for name in ("config.json", "tokenizer.json", "tokenizer_config.json")
+    )
+    out = gguf.GGUFWriter(path, "llama")
+    out.add_context_length(2048)
+    out.add_block_count(config["num_hidden_layers"])
+    out.add_embedding_length(config["hidden_size"])
+    out.add_feed_forward_length(config["intermediate_size"])
+    out.add_head_count(config["num_attention_heads"])
+    out.add_head_count_kv(config["num_key_value_heads"])
+    out.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    out.add_rope_freq_base(config["rope_theta"])
+
+    vocabulary, special = tokenizer["model"]["vocab"], {token["id"] for token in tokenizer["added_tokens"]}
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("smollm")
+    out.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    out.add_token_types(
+        [gguf.TokenType.CONTROL if i in special else gguf.TokenType.NORMAL for i in range(len(vocabulary))]
+    )
+    out.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]])
+    out.add_eos_token_id(config["eos_token_id"])
+    out.add_add_bos_token(False)
+    out.add_chat_template(template["chat_template"])
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    half_head = config["hidden_size"] // config["num_attention_heads"] // 2
+    for name, tensor in load_file(hub_file(MODEL, "model.safetensors")).items():
+        if "q_proj" in name or "k_proj" in name:  # llama.cpp turns neighbours, where the checkpoint turns halves
+            tensor = tensor.unflatten(0, (-1, 2, half_head)).transpose(1, 2).flatten(0, 2)
+        out.add_tensor(
+            names.get_name(name, (".weight",)), (tensor.half() if tensor.ndim > 1 else tensor.float()).numpy()
+        )
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
+
+
+@contextlib.contextmanager
+def llama_server(folder):
+    program, port = require_program("llama-server"), free_port()
+    write_gguf(folder / "chat.gguf")
+    command = [
+        program,
+        "-m",
+        folder / "chat.gguf",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--temp",
+        "0",
+        "-t",
+        "1",
+    ]
+    with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        try:
+            while not _is_up(port):
+                assert process.poll() is None, (folder / "log").read_text()[-2000:]
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            process.kill()
+
+
+def _is_up(port):
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(f"http://127.0.0.1:{port}/health").is_success
