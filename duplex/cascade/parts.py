@@ -7,7 +7,7 @@ from duplex.cascade.answerers import Answerer, EmbeddedAnswerer, RemoteAnswerer
 from duplex.cascade.companion import Companion
 from duplex.cascade.helper import Helper
 from duplex.cascade.history import DEFAULT_PROMPT
-from duplex.config import EngineOptions, SessionOptions
+from duplex.config import EngineOptions, Mode
 from duplex.errors import DuplexError
 from duplex.frames import Pcm
 from duplex.scheduler.admission import RETRY_AFTER_S
@@ -63,11 +63,11 @@ class Cascade:
         measured = int(0.7 * TURN_CYCLE_S / max(self._seconds_per_turn, 0.01))
         return self._options.max_sessions or max(FEWEST_CALLS, measured)
 
-    def serves(self, options: SessionOptions) -> bool:
-        return bool(options.transcribe or self._answerer_for(options))
+    def serves(self, mode: Mode | None, transcribe: bool | None) -> bool:
+        return bool(transcribe or self._answerer_for(mode))
 
-    def _answerer_for(self, options: SessionOptions) -> Answerer | None:
-        return self.answerer if options.mode == "turn" else None
+    def _answerer_for(self, mode: Mode | None) -> Answerer | None:
+        return self.answerer if mode == "turn" else None
 
     def refusal(self) -> DuplexError | None:
         self.lines = {line for line in self.lines if not line.outbox.closed}
@@ -82,7 +82,7 @@ class Cascade:
         if error := self.refusal():
             raise error
         self.lines.add(line)
-        return Companion(line, self.transcribe, self._answerer_for(line.options), self._options.speculate)
+        return Companion(line, self.transcribe, self._answerer_for(line.options.mode), self._options.speculate)
 
     async def transcribe(self, pcm: Pcm) -> str:
         return str(await self._whisper.call("transcribe", pcm))

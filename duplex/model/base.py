@@ -30,6 +30,7 @@ class ModelInfo:
     voices: tuple[str, ...] = ()
     modes: tuple[Mode, ...] = ("duplex", "turn")  # the first is the default
     takes_prompt: bool = True
+    takes_clips: bool = True  # as voices
     needs_answerer: bool = False  # it can say a text, and has none of its own
     notice: str | None = None  # something that the operator should know
 

@@ -54,7 +54,8 @@ class Call:
     @property
     def wake_at(self) -> float:
         """When the clock will next have a frame for this call."""
-        return self._pacer.next_tick if self._wants_clock() and self._pending is None else math.inf
+        paused = self.line.suspended or self.line.outbox.full or not self.line.ready or self._pending
+        return self._pacer.next_tick if self._wants_clock() and not paused else math.inf
 
     def collect(self) -> None:
         for item in self.line.inbox.collect():
@@ -73,6 +74,8 @@ class Call:
         self._now = now
         if not self.line.ready:
             self._check_ready()
+        if self.line.suspended:
+            return
         if self.line.outbox.full:
             self._full_since = min(self._full_since, now)
             if now - self._full_since > SLOW_READER_S:

@@ -34,6 +34,7 @@ class Line:
         self.inbox: Inbox[Item] = Inbox(wake_worker)
         self.outbox = outbox
         self.closing = Signal()
+        self.suspended = False  # the caller is away, and the call stands still
         self.ready = False  # the worker sets these two
         self.agent_has_spoken = False
         if options.greeting:

@@ -14,7 +14,6 @@ from duplex.errors import DuplexError
 from duplex.events import AudioEvent, ErrorEvent, Event, WarningEvent
 from duplex.frames import FRAME_MS, SAMPLE_RATE, Pcm
 from duplex.link import Link
-from duplex.scheduler.admission import RETRY_AFTER_S
 from duplex.serving.line import Change, Item, Line
 from duplex.serving.runtime import Runtime
 from duplex.streaming.buffers import INBOX_ITEMS, PATIENT_EVENTS, Outbox
@@ -50,7 +49,7 @@ class LocalLink(Link):
         runtime.connecting += 1
         try:
             self.line.persona = await self._prepare(self.options)
-            if runtime.cascade.serves(self.options):
+            if runtime.cascade.serves(self.options.mode, self.options.transcribe):
                 self.companion = await runtime.cascade.join(self.line)
         finally:
             runtime.connecting -= 1
@@ -61,20 +60,8 @@ class LocalLink(Link):
 
     def _check_room(self) -> None:
         """Refuse before any work on the persona. The worker has the last word."""
-        runtime = self._runtime
-        if runtime.failure:
-            raise runtime.failure
-        # A call that has just hung up still counts until the worker's next pass.
-        settled = not any(call.line.outbox.closed for call in list(runtime.worker.calls.values()))
-        error = runtime.worker.scheduler.refusal(self.options.mode == "duplex") if settled else None
-        if runtime.cascade.serves(self.options):
-            error = error or runtime.cascade.refusal()
-        if runtime.connecting >= 2 * runtime.model.capacity.sessions:
-            error = DuplexError(
-                "server_full", f"Too many calls are connecting. Retry in {RETRY_AFTER_S:g} s.", RETRY_AFTER_S
-            )
-        if error:
-            runtime.worker.stats.refusals += 1
+        if error := self._runtime.refusal(self.options.mode, self.options.transcribe):
+            self._runtime.worker.stats.refusals += error.code == "server_full"
             raise error
 
     async def _prepare(self, options: SessionOptions) -> Any:
@@ -102,25 +89,24 @@ class LocalLink(Link):
             rest = self._framer.flush()
             await self._put_frames([] if isinstance(command, Clear) else rest)
         self._ended |= isinstance(command, End)
-        item = await self._change(command) if isinstance(command, Update) else command
-        if item:
-            await self._put(item, self._max_items + SPARE_ITEMS)
-
-    async def _change(self, update: Update) -> Change | None:
-        options, persona = dataclasses.replace(self.options, **update.options), None
+        if not isinstance(command, Update):
+            return await self._put(command, self._max_items + SPARE_ITEMS)
         try:
-            options = options.resolved(self._runtime.model.info.modes[0])
-            if options.voice != self.options.voice and self.line.agent_has_spoken:
-                raise DuplexError("voice_locked", "The voice cannot change once the agent has spoken.")
-            if (options.prompt, options.voice) != (self.options.prompt, self.options.voice):
-                persona = await self._prepare(options)
+            await self.update(command.options)
         except DuplexError as error:
             await self.report(error)
-            return None
+
+    async def update(self, changes: dict[str, Any]) -> None:
+        """All of `changes`, or none and an exception."""
+        options = dataclasses.replace(self.options, **changes).resolved(self._runtime.model.info.modes[0])
+        if options.voice != self.options.voice and self.line.agent_has_spoken:
+            raise DuplexError("voice_locked", "The voice cannot change once the agent has spoken.")
+        same_persona = (options.prompt, options.voice) == (self.options.prompt, self.options.voice)
+        persona = None if same_persona else await self._prepare(options)
         self.options = options
         if self.companion:
             self.companion.prompt = options.prompt
-        return Change(options, persona)
+        await self._put(Change(options, persona), self._max_items + SPARE_ITEMS)
 
     async def report(self, error: DuplexError) -> None:
         """Tell the client that a request failed and the call goes on."""

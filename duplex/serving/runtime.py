@@ -3,19 +3,22 @@
 import asyncio
 import dataclasses
 import logging
+import math
 import threading
 import time
 from typing import Any, Self
 
 from duplex.cascade.parts import Cascade
-from duplex.config import EngineOptions
+from duplex.config import EngineOptions, Mode
 from duplex.errors import DuplexError
 from duplex.model.base import Model
 from duplex.model.load import load_model
+from duplex.scheduler.admission import RETRY_AFTER_S
 from duplex.serving.line import Line
 from duplex.serving.worker import Worker
 from duplex.turns.detect import Detector, load_detector
 
+STUCK_S = 30.0  # for one pass, unless this machine needs over a second for a step
 STOP_WAIT_S = 10.0  # for the running pass; a stuck worker must not hold up the exit
 
 log = logging.getLogger("duplex")
@@ -44,6 +47,7 @@ class Runtime:
         self._work = threading.Event()
         self._thread = threading.Thread(target=self._run, name="duplex-worker", daemon=True)
         self._thread.start()
+        threading.Thread(target=self._watch, name="duplex-watchdog", daemon=True).start()
 
     @classmethod
     async def load(cls, name: str | None, options: EngineOptions) -> Self:
@@ -56,6 +60,18 @@ class Runtime:
 
     def wake(self) -> None:
         self._work.set()
+
+    def refusal(self, mode: Mode | None, transcribe: bool | None = None) -> DuplexError | None:
+        """Why a new call would be refused now. The worker has the last word."""
+        if self.failure:
+            return self.failure
+        if self.connecting >= 2 * self.model.capacity.sessions:
+            message = f"Too many calls are connecting. Retry in {RETRY_AFTER_S:g} s."
+            return DuplexError("server_full", message, RETRY_AFTER_S)
+        # A call that has just hung up still counts until the worker's next pass.
+        settled = not any(call.line.outbox.closed for call in list(self.worker.calls.values()))
+        error = self.worker.scheduler.refusal(mode == "duplex") if settled else None
+        return error or (self.cascade.refusal() if self.cascade.serves(mode, transcribe) else None)
 
     def submit(self, line: Line) -> None:
         self.worker.arrivals.append(line)
@@ -74,6 +90,14 @@ class Runtime:
         await asyncio.to_thread(self._thread.join, STOP_WAIT_S)
         await self.cascade.close()
         await asyncio.to_thread(self.model.close)
+
+    def _watch(self) -> None:
+        limit = STUCK_S * max(1, self.model.costs.step.seconds(self.model.capacity.sessions))
+        while self._thread.is_alive() and not self.failure:
+            self._thread.join(limit / 30)
+            if time.monotonic() - (self.busy_since or math.inf) > limit:
+                log.error("The worker has been stuck for %.0f s", limit)
+                self.fail(DuplexError("engine_failed", "The engine's worker is stuck."))
 
     def _run(self) -> None:
         try:

@@ -2,6 +2,7 @@
 
 from duplex.cascade.tap import Answer, Tap, Unwanted, Wanted
 from duplex.config import MAX_TEXT_CHARS
+from duplex.events import WarningEvent
 from duplex.model.base import Stream
 from duplex.serving.emitter import Emitter
 from duplex.turns.machine import TurnMachine
@@ -60,7 +61,8 @@ class Script:
         if self.awaits_answer and answer.reply == self._replies:
             self._stream.say(answer.text, answer.final)
             self.awaits_answer = not answer.final
-            if not self.saying and self._machine.state is State.STARTING:  # there is nothing to say
+            if not self.saying and self._machine.state is State.STARTING:
+                self._emitter.put(WarningEvent(code="no_response", message="The answerer had nothing to say."))
                 self._machine.interrupt()
 
     def _drop_answer(self) -> None:

@@ -1,7 +1,17 @@
 """Counts of what the worker has done. It writes them, and anyone may read."""
 
+import bisect
 from collections import deque
 from dataclasses import dataclass, field
+
+
+class Histogram:
+    def __init__(self, *bounds: float) -> None:
+        self.bounds, self.counts, self.total = bounds, [0] * (len(bounds) + 1), 0.0
+
+    def add(self, value: float) -> None:
+        self.counts[bisect.bisect_left(self.bounds, value)] += 1
+        self.total += value
 
 
 @dataclass
@@ -16,8 +26,12 @@ class Stats:
         default_factory=lambda: dict.fromkeys(("step", "move", "listen", "prefill"), 0.0)
     )  # model time, by kind of work
     recent_steps: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=1024))  # (rows, seconds)
+    step_seconds: Histogram = field(default_factory=lambda: Histogram(0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.16, 0.5))
+    batch_sizes: Histogram = field(default_factory=lambda: Histogram(1, 2, 4, 8, 16, 32, 64, 128))
 
     def record_step(self, rows: int, seconds: float) -> None:
         self.steps += 1
         self.frames += rows
+        self.step_seconds.add(seconds)
+        self.batch_sizes.add(rows)
         self.recent_steps.append((rows, seconds))

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import json
+import time
 from collections import deque
 from typing import Any
-from urllib.parse import urlsplit, urlunsplit
+from urllib.parse import urlencode, urlsplit, urlunsplit
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
@@ -19,9 +21,12 @@ from duplex.streaming import wire
 from duplex.streaming.buffers import PATIENT_EVENTS, SLOW_READER_S, Outbox, slow_reader
 
 ENCODING = "f32"
+RESUME_S = 30.0
+REFUSED_S = 3.0  # nothing listens there: a proxy may be restarting, but a server that died has lost the call
+PING_S = 5.0  # with as long again for the answer, a dead connection is found well within RESUME_S
 
 
-def endpoint(url: str) -> str:
+def endpoint(url: str, path: str = wire.PATH, **query: str) -> str:
     """A server's address, with or without its path, as a WebSocket URL."""
     try:
         parts = urlsplit(url if "://" in url else f"ws://{url}")
@@ -29,8 +34,33 @@ def endpoint(url: str) -> str:
         _ = parts.port  # reading it checks it
     except (KeyError, ValueError):
         raise DuplexError("invalid_url", f"{url!r} is not a URL such as ws://localhost:8998.") from None
-    path = parts.path.rstrip("/")
-    return urlunsplit((scheme, parts.netloc, path if path.endswith(wire.PATH) else path + wire.PATH, parts.query, ""))
+    whole_query = "&".join(filter(None, (parts.query, urlencode(query))))
+    return urlunsplit((scheme, parts.netloc, parts.path.rstrip("/").removesuffix(path) + path, whole_query, ""))
+
+
+async def dial(url: str, api_key: str | None) -> ClientConnection:
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    shown = urlsplit(url).netloc.rpartition("@")[2]
+    try:
+        return await connect(
+            url, additional_headers=headers, compression=None, max_size=wire.MAX_MESSAGE_BYTES,
+            ping_interval=PING_S, ping_timeout=2 * PING_S, close_timeout=2,
+        )  # fmt: skip
+    except InvalidStatus as error:
+        status = error.response.status_code
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            body = json.loads(error.response.body)
+            raise DuplexError(str(body["code"]), str(body["message"]), body.get("retry_after")) from None
+        if status == 503:  # from a load balancer
+            raise DuplexError("server_full", f"{shown} has no worker free. Retry in 5 s.", 5.0) from None
+        raise DuplexError("connection_failed", f"{shown} answered HTTP {status}. Is it a Duplex server?") from None
+    except (OSError, WebSocketException) as error:
+        message = f"Cannot connect to {shown} ({str(error) or 'timed out'}). Is `duplex serve` running there?"
+        raise DuplexError("connection_failed", message) from error
+
+
+def _lost() -> DuplexError:
+    return DuplexError("connection_lost", "The connection to the server was lost, and the call could not be resumed.")
 
 
 class RemoteLink(Link):
@@ -40,42 +70,79 @@ class RemoteLink(Link):
         self._settings = SessionOptions(**options)
         self._socket: ClientConnection | None = None
         self._reader: asyncio.Task[None] | None = None
-        self._acknowledged = 0
-        self._in_flight: deque[float] = deque()  # seconds of audio in each message that awaits its ack
+        self._ready: dict[str, Any] = {}
+        self._received = self._acknowledged = 0
+        self._in_flight: deque[tuple[str | bytes, float]] = deque()  # each unacknowledged message, and its seconds
+        self._writing = asyncio.Lock()  # held throughout a resume, so that old messages go before new ones
 
     async def open(self) -> None:
-        headers = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
-        shown = urlsplit(self._url).netloc.rpartition("@")[2]
+        mode = self._settings.mode or ("turn" if self._settings.endpointing == "manual" else "default")
+        self._socket = await dial(endpoint(self._url, mode=mode), self._api_key)
         try:
-            self._socket = await connect(
-                self._url, additional_headers=headers, compression=None, max_size=wire.MAX_MESSAGE_BYTES
-            )
-            await self._socket.send(wire.message("start", options=wire.pack_options(self._options), encoding=ENCODING))
+            options = wire.pack_options(self._options)
+            await self._socket.send(wire.message("start", options=options, encoding=ENCODING, resumable=True))
             while self._handle(await self._socket.recv()) != "ready":
                 pass
-        except InvalidStatus as error:
-            status = error.response.status_code
-            raise DuplexError("connection_failed", f"{shown} answered HTTP {status}. Is it a Duplex server?") from None
-        except (OSError, WebSocketException) as error:
-            message = f"Cannot connect to {shown} ({str(error) or 'timed out'}). Is `duplex serve` running there?"
-            raise DuplexError("connection_failed", message) from None
-        self._reader = asyncio.create_task(self._read(self._socket))
+        except ConnectionClosed:
+            raise DuplexError("connection_failed", "The server hung up before the call was ready.") from None
+        self._reader = asyncio.create_task(self._read())
 
-    async def _read(self, socket: ClientConnection) -> None:
+    async def _read(self) -> None:
         try:
-            while self._handle(await socket.recv()) != "done":
-                if self.outbox.full:
-                    async with asyncio.timeout(SLOW_READER_S):
-                        await self.outbox.changed.wait_until(lambda: not self.outbox.full)
+            while not await self._read_socket():
+                await self._resume()
             self.outbox.close()
         except DuplexError as error:
             self.outbox.close(error)
         except TimeoutError:
             self.outbox.close(slow_reader())
-        except ConnectionClosed:
-            pass
         finally:
-            self.outbox.close(DuplexError("connection_lost", "The connection to the server was lost."))
+            self.outbox.close(_lost())
+
+    async def _read_socket(self) -> bool:
+        """Returns whether the call is over, as opposed to its socket."""
+        socket, told = self._socket, self._received
+        assert socket
+        try:
+            while self._handle(await socket.recv()) != "done":
+                # Not while a write waits: reading must go on, or each side could wait for the other.
+                if self._received - told >= wire.ACK_MESSAGES and not self._writing.locked():
+                    told = self._received
+                    with contextlib.suppress(ConnectionClosed):  # there may be more to read
+                        await socket.send(wire.message("ack", messages=told))
+                if self.outbox.full:
+                    async with asyncio.timeout(SLOW_READER_S):
+                        await self.outbox.changed.wait_until(lambda: not self.outbox.full)
+        except ConnectionClosed:
+            return False
+        return True
+
+    async def _resume(self) -> None:
+        started = time.monotonic()
+        async with self._writing:
+            while self._ready.get("token") and time.monotonic() - started < RESUME_S:
+                try:
+                    async with asyncio.timeout(2 * PING_S):
+                        return await self._reconnect()
+                except (ConnectionClosed, TimeoutError):
+                    pass
+                except DuplexError as error:
+                    if error.code == "resume_failed":
+                        raise DuplexError("connection_lost", f"The connection was lost. {error.message}") from None
+                    if error.code not in ("connection_failed", "server_full"):
+                        raise
+                    if isinstance(error.__cause__, ConnectionRefusedError) and time.monotonic() - started > REFUSED_S:
+                        break
+                await asyncio.sleep(0.25)
+        raise _lost()
+
+    async def _reconnect(self) -> None:
+        socket = self._socket = await dial(endpoint(self._url, worker=self._ready["worker"]), self._api_key)
+        await socket.send(wire.message("resume", token=self._ready["token"], received=self._received))
+        while self._handle(await socket.recv()) != "resumed":
+            pass
+        for data, _ in list(self._in_flight):
+            await socket.send(data)
 
     def _handle(self, data: str | bytes) -> str:
         """Deal with a message from the server, and return its type."""
@@ -83,21 +150,26 @@ class RemoteLink(Link):
             self._deliver(wire.decode_audio(data, ENCODING))
             return "audio"
         message = wire.parse(data)
-        if message["type"] == "fatal":
-            raise DuplexError(str(message.get("code")), str(message.get("message")), message.get("retry_after"))
-        if message["type"] == "ack":
-            while self._in_flight and self._acknowledged < message["messages"]:
-                self._in_flight.popleft()
-                self._acknowledged += 1
-            self.outbox.changed.notify()
-        elif event := wire.decode_event(message):
-            self._deliver(event)
+        match message["type"]:
+            case "fatal":
+                raise DuplexError(str(message.get("code")), str(message.get("message")), message.get("retry_after"))
+            case "ack" | "resumed":
+                while self._in_flight and self._acknowledged < message["messages"]:
+                    self._in_flight.popleft()
+                    self._acknowledged += 1
+                self.outbox.changed.notify()
+            case "ready":
+                self._ready = message
+            case kind if kind != "done":
+                self._deliver(wire.decode_event(message))
         return str(message["type"])
 
-    def _deliver(self, event: Event) -> None:
+    def _deliver(self, event: Event | None) -> None:
+        self._received += 1
         if isinstance(event, TurnEvent) and event.kind == "interrupted":
             self.outbox.interrupted(event.turn_id, drop_audio=self._settings.realtime)
-        self.outbox.put(event)
+        if event:
+            self.outbox.put(event)
 
     async def send(self, pcm: Pcm) -> None:
         rate = self._settings.input_rate
@@ -110,18 +182,16 @@ class RemoteLink(Link):
 
     async def _send(self, data: str | bytes, seconds: float) -> None:
         def has_room() -> bool:
-            audio_fits = not seconds or sum(self._in_flight) + seconds <= wire.WINDOW_SECONDS
+            audio_fits = not seconds or sum(each for _, each in self._in_flight) + seconds <= wire.WINDOW_SECONDS
             return audio_fits and len(self._in_flight) < wire.WINDOW_MESSAGES
 
         await self.outbox.changed.wait_until(lambda: self.outbox.closed or has_room())
-        self.raise_if_closed()
-        assert self._socket is not None
-        self._in_flight.append(seconds)
-        try:
-            await self._socket.send(data)
-        except ConnectionClosed:
-            await self.outbox.changed.wait_until(lambda: self.outbox.closed)  # the reader learns why
+        async with self._writing:
             self.raise_if_closed()
+            assert self._socket is not None
+            self._in_flight.append((data, seconds))
+            with contextlib.suppress(ConnectionClosed):  # the reader resumes and sends it again, or reports the loss
+                await self._socket.send(data)
 
     async def close(self) -> None:
         self.outbox.close()
@@ -129,9 +199,13 @@ class RemoteLink(Link):
             self._reader.cancel()
             await asyncio.wait([self._reader])
         if self._socket:
-            # Unread messages would hold up the closing handshake, so they are read and thrown away.
-            closing = asyncio.create_task(self._socket.close())
-            with contextlib.suppress(ConnectionClosed):
-                async for _ in self._socket:
-                    pass
-            await closing
+            await hang_up(self._socket)
+
+
+async def hang_up(socket: ClientConnection) -> None:
+    """Unread messages would hold up the closing handshake, so they are read and thrown away."""
+    closing = asyncio.create_task(socket.close())
+    with contextlib.suppress(ConnectionClosed):
+        async for _ in socket:
+            pass
+    await closing

@@ -20,7 +20,7 @@ from duplex.streaming.pcm import as_mono, to_int16
 PATH = "/v1/duplex"
 MAX_MESSAGE_BYTES = 17 * 2**20  # the largest voice file, in base64
 ENCODINGS = {"f32": "<f4", "s16": "<i2"}
-ACK_MESSAGES, ACK_SECONDS = 16, 1.0  # the server acknowledges after either
+ACK_MESSAGES, ACK_SECONDS = 16, 1.0  # the server acknowledges after either, and a client after the first
 WINDOW_MESSAGES, WINDOW_SECONDS = 256, 5.0  # a client that keeps within both is never held up by the socket
 
 _COMMANDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in commands.Command.__args__}
@@ -65,9 +65,8 @@ def _unpack_options(options: Any) -> dict[str, Any]:
     return options
 
 
-def decode_start(text: str | bytes) -> tuple[dict[str, Any], str]:
+def decode_start(start: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """The session's options, and the encoding of its audio."""
-    start = parse(text) if isinstance(text, str) else {"type": "audio"}
     if start["type"] != "start":
         raise _invalid('The first message must be {"type": "start", "options": {...}}.')
     encoding = start.get("encoding", "f32")
@@ -93,6 +92,10 @@ def decode_command(fields: dict[str, Any]) -> Command:
     except TypeError:
         raise _invalid(f"{name} needs the fields: {', '.join(known)}.") from None
     return command
+
+
+def sample_bytes(encoding: str) -> int:
+    return np.dtype(ENCODINGS[encoding]).itemsize
 
 
 def encode_pcm(pcm: Pcm, encoding: str) -> bytes:

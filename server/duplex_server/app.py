@@ -1,32 +1,34 @@
 """The routes."""
 
 import statistics
-from pathlib import Path
+from functools import partial
+from typing import Any
 
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import JSONResponse
-from starlette.routing import Route, WebSocketRoute
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Mount, Route, WebSocketRoute
+from starlette.staticfiles import StaticFiles
 from starlette.websockets import WebSocket
 
-from duplex.serving.runtime import Runtime
+from duplex.errors import DuplexError
 from duplex.streaming import wire
-from duplex_server import chat, realtime
-from duplex_server.demo import demo_routes
-from duplex_server.native import serve_native
+from duplex_server import chat, native, realtime
+from duplex_server.access import check_key
+from duplex_server.gateway import Gateway, refusal_response
+from duplex_server.metrics import EngineCollector
+
+PROTOCOLS = {wire.PATH: native.PROTOCOL, chat.PATH: chat.PROTOCOL, realtime.PATH: realtime.PROTOCOL}
 
 
-def create_app(runtime: Runtime, demo: Path | None = None) -> Starlette:
-    async def native(socket: WebSocket) -> None:
-        await serve_native(socket, runtime)
+def create_app(gateway: Gateway) -> Starlette:
+    runtime, settings = gateway.runtime, gateway.settings
+    registry = CollectorRegistry()
+    registry.register(EngineCollector(gateway))
+    ProcessCollector(registry=registry)
 
-    async def moshi(socket: WebSocket) -> None:
-        await chat.serve_chat(socket, runtime)
-
-    async def openai(socket: WebSocket) -> None:
-        await realtime.serve_realtime(socket, runtime)
-
-    async def health(request: Request) -> JSONResponse:
+    async def health(request: Request) -> Response:
         info, steps = runtime.model.info, list(runtime.worker.stats.recent_steps)
         body = {
             "status": "failed" if runtime.failure else "ok",
@@ -40,25 +42,35 @@ def create_app(runtime: Runtime, demo: Path | None = None) -> Starlette:
         }
         return JSONResponse(body, 503 if runtime.failure else 200)
 
-    async def ready(request: Request) -> JSONResponse:
-        error = runtime.failure or runtime.worker.scheduler.refusal(runtime.model.info.modes[0] == "duplex")
-        if error:
-            return JSONResponse({"ready": False, "code": error.code, "message": error.message}, 503)
-        return JSONResponse({"ready": True})
+    async def ready(request: Request) -> Response:
+        error = gateway.refusal(runtime.model.info.modes[0])
+        return refusal_response(error, ready=False) if error else JSONResponse({"ready": True})
 
-    async def models(request: Request) -> JSONResponse:
+    async def models(request: Request) -> Response:
+        check_key(request, settings)
         info = runtime.model.info
         model = {"id": info.name, "object": "model", "created": 0, "owned_by": "duplex"}
-        return JSONResponse({"object": "list", "data": [{**model, "voices": info.voices, "modes": info.modes}]})
+        model |= {"voices": info.voices, "modes": info.modes, "takes_clips": info.takes_clips}
+        return JSONResponse({"object": "list", "data": [{**model, "transcribes": runtime.cascade.can_transcribe}]})
+
+    async def metrics(request: Request) -> Response:
+        check_key(request, settings)
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def refused(request: Request, error: Any) -> Response:
+        return refusal_response(error)
+
+    async def no_such_socket(socket: WebSocket) -> None:
+        message = f"The WebSocket routes are {', '.join(PROTOCOLS)}."
+        await socket.send_denial_response(JSONResponse({"code": "not_found", "message": message}, 404))
 
     return Starlette(
         routes=[
-            WebSocketRoute(wire.PATH, native),
-            WebSocketRoute(chat.PATH, moshi),
-            WebSocketRoute(realtime.PATH, openai),
-            Route("/health", health),
-            Route("/ready", ready),
+            *(WebSocketRoute(path, partial(gateway.admit, protocol=each)) for path, each in PROTOCOLS.items()),
+            WebSocketRoute("/{path:path}", no_such_socket),
+            *(Route(f"/{route.__name__}", route) for route in (health, ready, metrics)),
             Route("/v1/models", models),
-            *(demo_routes(demo) if demo else []),
-        ]
+            *([Mount("/", StaticFiles(directory=settings.page, html=True))] if settings.page else []),
+        ],
+        exception_handlers={DuplexError: refused},
     )

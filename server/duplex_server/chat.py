@@ -6,17 +6,15 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from starlette.websockets import WebSocket, WebSocketDisconnect
-
 from duplex.config import check_session_options
 from duplex.errors import DuplexError
 from duplex.events import AudioEvent, ErrorEvent, TextEvent, TurnEvent
 from duplex.frames import FRAME_S, SILENT_FRAME, Pcm
 from duplex.model.base import ModelInfo
 from duplex.serving.local import LocalLink
-from duplex.serving.runtime import Runtime
 from duplex.streaming.opus import OpusDecoder, OpusEncoder
-from duplex_server.sockets import MAX_EVENTS, first_to_finish, receive, say_goodbye, send
+from duplex_server.gateway import Gateway, Protocol
+from duplex_server.sockets import Peer, first_to_finish
 from duplex_server.voices import voice_for
 
 PATH = "/api/chat"
@@ -66,24 +64,17 @@ def _number(query: Mapping[str, str], name: str, kind: type) -> Any:
         raise DuplexError("invalid_option", f"{name} must be {wanted}, not {query[name][:20]!r}.") from None
 
 
-async def serve_chat(socket: WebSocket, runtime: Runtime) -> None:
-    await socket.accept()
-    try:
-        link = LocalLink(runtime, session_options(socket.query_params, runtime.model.info), MAX_EVENTS)
-        try:
-            await ChatCall(socket, link).run()
-        finally:
-            await link.close()
-        await say_goodbye(socket, None)
-    except DuplexError as error:
-        await say_goodbye(socket, fatal(error), 1013 if error.retry_after else 1008)
-    except WebSocketDisconnect:
-        pass
+async def serve_chat(peer: Peer, gateway: Gateway) -> None:
+    async with gateway.call(peer, session_options(peer.socket.query_params, gateway.runtime.model.info)) as link:
+        await ChatCall(peer, link).run()
+
+
+PROTOCOL = Protocol(serve_chat, fatal, mode=lambda socket, default: default)
 
 
 class ChatCall:
-    def __init__(self, socket: WebSocket, link: LocalLink) -> None:
-        self._socket, self._link = socket, link
+    def __init__(self, peer: Peer, link: LocalLink) -> None:
+        self._peer, self._link = peer, link
         self._encoder, self._decoder = OpusEncoder(), OpusDecoder()
         self._takes_turns = link.options.mode == "turn"
         self._faults = 0
@@ -91,11 +82,11 @@ class ChatCall:
 
     async def run(self) -> None:
         """Reading starts at once: Moshi's client does not wait for the handshake."""
-        await first_to_finish(self._write(), self._read())
+        await first_to_finish(self._write(), self._read(), self._peer.watch(self._link.line))
 
     async def _read(self) -> None:
         while True:
-            data = await receive(self._socket)
+            data = await self._peer.receive()
             if isinstance(data, str) or not data or data[0] > max(Kind):
                 await self._complain(
                     DuplexError("invalid_message", "A message is binary, and begins with a kind: 0-6.")
@@ -113,14 +104,14 @@ class ChatCall:
 
     async def _write(self) -> None:
         await self._link.open()
-        await send(self._socket, message(Kind.HANDSHAKE))
+        await self._peer.send(message(Kind.HANDSHAKE))
         self._due, between_turns = time.monotonic(), self._takes_turns
         while True:
             try:
                 async with asyncio.timeout(self._due - time.monotonic() if between_turns else PING_S):
                     event = await self._link.receive()
             except TimeoutError:
-                await (self._play(SILENT_FRAME) if between_turns else send(self._socket, message(Kind.PING)))
+                await (self._play(SILENT_FRAME) if between_turns else self._peer.send(message(Kind.PING)))
                 continue
             match event:
                 case None:
@@ -128,9 +119,9 @@ class ChatCall:
                 case AudioEvent():
                     await self._play(event.pcm)
                 case TextEvent():
-                    await send(self._socket, message(Kind.TEXT, event.text.encode()))
+                    await self._peer.send(message(Kind.TEXT, event.text.encode()))
                 case ErrorEvent():
-                    await send(self._socket, message(Kind.ERROR, event.message.encode()))
+                    await self._peer.send(message(Kind.ERROR, event.message.encode()))
                 case TurnEvent(kind="agent_started" | "agent_ended"):
                     between_turns = self._takes_turns and event.kind == "agent_ended"
 
@@ -140,4 +131,4 @@ class ChatCall:
             now = time.monotonic()
             await asyncio.sleep(self._due - now)
             self._due = max(self._due, now - FRAME_S) + FRAME_S
-        await send(self._socket, message(Kind.AUDIO, self._encoder.push(pcm)))
+        await self._peer.send(message(Kind.AUDIO, self._encoder.push(pcm)))

@@ -1,16 +1,25 @@
 """Binds a port and runs the app on it."""
 
+import asyncio
 import errno
+import logging
+import math
 import os
+import signal
 import socket
-from pathlib import Path
+import time
+from types import FrameType
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from duplex.errors import DuplexError
 from duplex.serving.runtime import Runtime
 from duplex.streaming import wire
 from duplex_server.app import create_app
+from duplex_server.gateway import Gateway
+from duplex_server.settings import Settings
+from duplex_server.sockets import FLUSH_S
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -32,17 +41,63 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def create_server(runtime: Runtime, demo: Path | None = None) -> uvicorn.Server:
-    return uvicorn.Server(
-        uvicorn.Config(
-            create_app(runtime, demo),
+class Server(uvicorn.Server):
+    """SIGTERM lets calls finish. Ctrl-C, or a second SIGTERM, ends them now. Either way callers are told."""
+
+    def __init__(self, runtime: Runtime, settings: Settings) -> None:
+        self.gateway = Gateway(runtime, settings)
+        self._stop_at = math.inf
+        certificate, key = settings.certificate or (None, None)
+        config = uvicorn.Config(
+            create_app(self.gateway),
+            http=_impatient_http(settings.handshake_s),
             ws="websockets-sansio",
             ws_max_size=wire.MAX_MESSAGE_BYTES,
             ws_per_message_deflate=False,  # audio does not deflate
+            ssl_certfile=certificate,
+            ssl_keyfile=key,
             lifespan="off",
             log_config=None,
-            log_level="warning",
-            access_log=False,  # a URL can hold a prompt
+            log_level="warning",  # below this it logs URLs, which can hold prompts and keys
+            access_log=False,
             timeout_graceful_shutdown=5,
         )
-    )
+        super().__init__(config)
+        # uvicorn takes a refused upgrade for a fault of the app's.
+        logging.getLogger("uvicorn.error").addFilter(_is_news)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        patient = sig == signal.SIGTERM and not self.gateway.draining
+        self.gateway.draining = True
+        self._stop_at = time.monotonic() + (self.gateway.settings.grace_s if patient else 0)
+
+    async def on_tick(self, counter: int) -> bool:
+        gateway, now = self.gateway, time.monotonic()
+        if now >= self._stop_at:
+            gateway.runtime.fail(DuplexError("server_stopping", "The server is shutting down.", retry_after=1))
+        drained = gateway.draining and (not gateway.connections or now >= self._stop_at + FLUSH_S)
+        return await super().on_tick(counter) or drained
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return "without completing handshake" not in str(record.msg)
+
+
+def _impatient_http(seconds: float) -> type[H11Protocol]:
+    """On its own, uvicorn waits for ever for a request to finish arriving."""
+
+    class Impatient(H11Protocol):
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            super().connection_made(transport)
+            self._check_later()
+
+        def _check_later(self) -> None:
+            self.loop.call_later(seconds, self._check, self.cycle)
+
+        def _check(self, cycle_before: object) -> None:
+            if self not in self.connections:  # closed, or a WebSocket by now
+                return
+            stalled = self.cycle is cycle_before and (self.cycle is None or self.cycle.response_complete)
+            self.transport.close() if stalled else self._check_later()
+
+    return Impatient

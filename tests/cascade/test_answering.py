@@ -111,10 +111,10 @@ async def test_a_long_turn_is_transcribed_in_parts():
     assert parts == [("one", False), ("one two", False), ("one two three", True)]
 
 
-async def test_noise_gets_no_answer_and_no_warning():
+async def test_noise_gets_no_answer():
     async with answering(echo := Echo()) as engine:
         events = await converse(engine.session(realtime=False), joined(NOISE, silence(2)))
-    assert [event.type for event in events] == ["turn", "turn", "transcript"]
+    assert [event.type for event in events] == ["turn", "turn", "transcript", "warning"]
     assert not echo.asked
 
 
@@ -175,7 +175,7 @@ async def test_a_failed_answer_is_an_error_event_and_the_call_goes_on(broken):
     answerers = iter([broken, Echo()])
     async with answering(lambda messages: next(answerers)(messages)) as engine:
         events = await converse(engine.session(realtime=False), joined(ONE, silence(1), TWO))
-    ((code, message),) = [(event.code, event.message) for event in events if event.type in ("error", "warning")]
+    ((code, message),) = [(event.code, event.message) for event in events if event.type == "error"]
     assert code == "answer_failed" and "secret" not in message
     assert transcripts(events)[-1] == ("agent", "You said one two")
 

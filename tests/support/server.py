@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from duplex.serving.runtime import Runtime
 from duplex.turns.detect import EnergyDetector
-from duplex_server.serve import bind, create_server
+from duplex_server.serve import Server, bind
+from duplex_server.settings import Settings
 
 
 class Served(NamedTuple):
     port: int
     runtime: Runtime
+    server: Server
 
     @property
     def url(self):
@@ -28,7 +30,7 @@ class Served(NamedTuple):
 def serving(model, detector=None, **settings):
     """Serves `model`, or a Runtime that is already loaded, on a thread of its own."""
     runtime = model if isinstance(model, Runtime) else Runtime(model, detector or EnergyDetector())
-    server = create_server(runtime, **settings)
+    server = Server(runtime, Settings(**settings))
 
     async def serve(listener):
         try:
@@ -42,7 +44,7 @@ def serving(model, detector=None, **settings):
         try:
             while thread.is_alive() and not server.started:
                 time.sleep(0.01)
-            yield Served(listener.getsockname()[1], runtime)
+            yield Served(listener.getsockname()[1], runtime, server)
         finally:
             server.should_exit = True
             thread.join()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from duplex import DuplexError, __version__
 from duplex_clients.cli import bench, run, serve
+from duplex_clients.cli.values import flags_from_environment
 
 COMMANDS = {"serve": serve, "run": run, "bench": bench}
 
@@ -19,7 +20,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         )
-    arguments = parser.parse_args(argv)
+    given = list(sys.argv[1:] if argv is None else argv)
+    if given[:1] == ["serve"]:
+        given += flags_from_environment(commands.choices["serve"], given)
+    arguments = parser.parse_args(given)
 
     logging.basicConfig(format="duplex: %(message)s")
     try:

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", "--output-wav", metavar="OUT", help="a WAV file, or a folder for several inputs")
     add("--output-text", metavar="OUT", help="a JSON file of one text token a frame, or a folder for several inputs")
     add("--url", help="use a running server instead of loading a model")
+    add("--api-key", metavar="KEY", default=os.environ.get("DUPLEX_API_KEY"), help="that server's key")
 
     add = parser.add_argument_group("conversation").add_argument
     add("--voice", "--voice-prompt", help="one of the model's voices, a .pt file or an audio clip")
@@ -50,7 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.url:
         if arguments.model or settings:
             raise DuplexError("invalid_option", "With --url the server has the model. Leave out the model's flags.")
-        return asyncio.run(_run_all(recordings, partial(DuplexSession.connect, arguments.url, **options), REMOTE_CALLS))
+        connect = partial(DuplexSession.connect, arguments.url, api_key=arguments.api_key, **options)
+        return asyncio.run(_run_all(recordings, connect, REMOTE_CALLS))
 
     settings.setdefault("max_sessions", min(len(recordings), 64))
     runtime = Runtime.load_now(arguments.model, engine_options(settings))

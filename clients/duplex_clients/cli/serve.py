@@ -2,37 +2,85 @@
 
 import argparse
 import asyncio
+import logging
 import sys
+from pathlib import Path
 
+from duplex import DuplexError
 from duplex.config import engine_options
 from duplex.serving.runtime import Runtime
 from duplex_clients.browser import DEMO
 from duplex_clients.cli.engine_flags import add_engine_arguments, engine_settings
+from duplex_clients.cli.logs import configure_logs
+from duplex_clients.cli.values import positive
+from duplex_server.settings import Settings
+
+log = logging.getLogger("duplex")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: loopback only)")
-    parser.add_argument("--port", type=int, default=8998, help="default: 8998; 0 picks a free one")
+    parser.epilog = "Each flag can also be a variable: --max-sessions is DUPLEX_MAX_SESSIONS. Lists take commas."
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: loopback only)")
+    add("--port", type=int, default=8998, help="default: 8998; 0 picks a free one")
+    add("--api-key", action="append", metavar="KEY", help="require this key; may be repeated")
+    add("--allow-origin", action="append", metavar="URL", help="let this site's pages connect; may be repeated")
+    add("--ssl", type=Path, metavar="DIR", help="serve TLS with DIR's cert.pem and key.pem, made if missing")
+    add("--static", type=Path, default=DEMO, metavar="DIR", help="serve this page in place of the demo")
+    add("--max-connections", type=positive(int), default=Settings.max_connections, metavar="N", help="default: 1024")
+    add(
+        "--idle-s", type=positive(float), default=Settings.idle_s, metavar="S", help="end silent sockets (default: 300)"
+    )
+    add(
+        "--grace-s",
+        type=positive(float),
+        default=Settings.grace_s,
+        metavar="S",
+        help="for calls, after SIGTERM (default: 60)",
+    )
+    add("--log-format", choices=["text", "json"], default="text")
+    add("--log-level", choices=["info", "warning", "error"], default="info")
     add_engine_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from duplex_server.serve import bind, create_server  # other commands run without the server's libraries
+    # Other commands run without the server's libraries.
+    from duplex_server.access import is_loopback
+    from duplex_server.serve import Server, bind
+    from duplex_server.tls import certificate_in
 
-    options = engine_options(engine_settings(arguments))
+    configure_logs(arguments.log_format, arguments.log_level)
+    options, keys = engine_options(engine_settings(arguments)), tuple(key.strip() for key in arguments.api_key or ())
+    if not all(keys):
+        raise DuplexError("invalid_option", "An API key is empty. Give one, or leave out --api-key and DUPLEX_API_KEY.")
+    if not (arguments.static / "index.html").is_file():
+        raise DuplexError(
+            "invalid_option", f"--static must be a folder with an index.html, and {arguments.static} is not."
+        )
     with bind(arguments.host, arguments.port) as listener:
+        address, port = listener.getsockname()[:2]
+        settings = Settings(
+            api_keys=keys,
+            allowed_origins=tuple(arguments.allow_origin or ()),
+            loopback_only=is_loopback(address),
+            max_connections=arguments.max_connections,
+            idle_s=arguments.idle_s,
+            grace_s=arguments.grace_s,
+            certificate=certificate_in(arguments.ssl, arguments.host) if arguments.ssl else None,
+            page=arguments.static,
+        )
+        if not settings.loopback_only and not keys:
+            log.warning("Anyone who can reach %s can use this server. Set --api-key or DUPLEX_API_KEY.", arguments.host)
+
         runtime = Runtime.load_now(arguments.model, options)
         info, host = runtime.model.info, f"[{arguments.host}]" if ":" in arguments.host else arguments.host
-        print(
-            f"Serving {info.name} on {info.device} ({info.path} path, up to {runtime.model.capacity.sessions} calls) "
-            f"at http://{host}:{listener.getsockname()[1]}",
-            file=sys.stderr,
-            flush=True,
-        )
+        url = f"{'https' if arguments.ssl else 'http'}://{host}:{port}"
+        for line in filter(None, (info.notice, f"Serving {info.name} on {info.device} ({info.path} path) at {url}")):
+            log.warning(line) if arguments.log_format == "json" else print(line, file=sys.stderr, flush=True)
 
         async def serve() -> None:
             try:
-                await create_server(runtime, demo=DEMO).serve([listener])
+                await Server(runtime, settings).serve([listener])
             finally:
                 await runtime.stop()
 

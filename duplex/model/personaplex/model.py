@@ -48,8 +48,9 @@ class PersonaPlex(Model[PersonaPlexStream]):
         self._clip_stream = torch.cuda.Stream(network.device) if on_gpu else None
         self._copy_stream = torch.cuda.Stream(network.device) if on_gpu else None
         self._deferred_moves: Sequence[Move] = ()  # a CPU copies after the step, which has the deadline
+        personal = network.geometry.takes_persona
         self.info = ModelInfo(
-            name, str(network.device), voices=self._voices.names, takes_prompt=network.geometry.takes_persona
+            name, str(network.device), voices=self._voices.names, takes_prompt=personal, takes_clips=personal
         )
 
     def prepare(self, prompt: str | None, voice: str | bytes | None) -> Persona:

@@ -107,7 +107,9 @@ class Speaker(Model[SpeakerStream]):
         self._own = {path.stem: path for path in sorted(options.voices.glob("*.onnx"))} if options.voices else {}
         if options.voices and not self._own:
             raise DuplexError("invalid_voice", f"{options.voices} holds no Piper voice (NAME.onnx and NAME.onnx.json).")
-        self.info = ModelInfo(NAME, voices=tuple(self._own or VOICES), modes=("turn",), needs_answerer=True)
+        self.info = ModelInfo(
+            NAME, voices=tuple(self._own or VOICES), modes=("turn",), takes_clips=False, needs_answerer=True
+        )
         self.capacity = Capacity(options.max_sessions or MOST_SESSIONS, context=0, pages=0)
         self.costs = Costs(step=Cost(1e-4, 2e-5), listen=Cost(1e-5, 0), prefill=Cost(0, 0), move=Cost(0, 0))
         self._helper = Helper("duplex.model.speaker.piper.Piper")

@@ -1,5 +1,5 @@
 """/v1/realtime, OpenAI's Realtime protocol."""
 
-from duplex_server.realtime.route import PATH, fatal, serve_realtime
+from duplex_server.realtime.route import PATH, PROTOCOL
 
-__all__ = ["PATH", "fatal", "serve_realtime"]
+__all__ = ["PATH", "PROTOCOL"]

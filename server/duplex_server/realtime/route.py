@@ -1,62 +1,184 @@
-"""The socket's side of a call."""
+"""The socket's side of a call, and what each of the client's events does."""
 
+import asyncio
 import base64
-import json
-import secrets
-from typing import Any
+import contextlib
 
-from starlette.websockets import WebSocket, WebSocketDisconnect
-
+from duplex.commands import Clear, Commit, Interrupt, Played, Respond
+from duplex.config import is_text
 from duplex.errors import DuplexError
-from duplex.events import AudioEvent
+from duplex.model.base import ModelInfo
 from duplex.serving.local import LocalLink
-from duplex.serving.runtime import Runtime
 from duplex.streaming import wire
-from duplex.streaming.pcm import to_int16
-from duplex_server.sockets import MAX_EVENTS, first_to_finish, receive, say_goodbye, send
+from duplex_server.gateway import Gateway, Protocol
+from duplex_server.realtime import session as sessions
+from duplex_server.realtime.conversation import Conversation, Item, error_message, new_id
+from duplex_server.realtime.session import Codec, Json, invalid, part
+from duplex_server.sockets import Peer, first_to_finish
 
 PATH = "/v1/realtime"
+OVERSHOOT_MS = 500  # clients estimate what was played from their own clocks
+MOST_ID_CHARACTERS = 512
+TEXT_TYPES = {"user": "input_text", "system": "input_text", "assistant": "output_text"}
 
 
-def message(kind: str, **fields: Any) -> str:
-    return json.dumps({"type": kind, "event_id": f"event_{secrets.token_hex(8)}", **fields})
+async def serve_realtime(peer: Peer, gateway: Gateway) -> None:
+    runtime = gateway.runtime
+    async with gateway.call(peer, {"mode": "turn", "transcribe": runtime.cascade.can_transcribe}) as link:
+        await link.open()
+        await RealtimeCall(peer, link, runtime.model.info).run()
 
 
-def fatal(error: DuplexError) -> str:
-    return message("error", error={"type": "invalid_request_error", "code": error.code, "message": error.message})
+PROTOCOL = Protocol(serve_realtime, error_message, mode=lambda socket, default: "turn")
 
 
-async def serve_realtime(socket: WebSocket, runtime: Runtime) -> None:
-    await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
+class RealtimeCall:
+    def __init__(self, peer: Peer, link: LocalLink, model: ModelInfo) -> None:
+        self._peer, self._link, self._model = peer, link, model
+        self._conversation = Conversation(sessions.new_session(link.line.id, model.name))
+        self._input = Codec(sessions.PCM)
+        self._sending = asyncio.Lock()
 
-    async def read() -> None:
+    async def run(self) -> None:
+        await self._link.update(sessions.session_options(self._conversation.session, self._model))
+        self._conversation.send("session.created", session=self._conversation.session)
+        await self._flush()
+        await first_to_finish(self._write(), self._read(), self._peer.watch(self._link.line))
+
+    async def _flush(self) -> None:
+        async with self._sending:
+            while self._conversation.outgoing:
+                await self._peer.send(self._conversation.outgoing.pop(0))
+
+    async def _write(self) -> None:
+        while event := await self._link.receive():
+            self._conversation.take(event)
+            if event.type == "turn" and event.kind == "agent_started":
+                self._remember("response", "system", "")
+            await self._flush()
+
+    async def _read(self) -> None:
         while True:
+            data, event_id = await self._peer.receive(), None
             try:
-                audio = base64.b64decode(json.loads(await receive(socket))["audio"])
-            except (ValueError, KeyError, TypeError):
-                await send(socket, fatal(DuplexError("unknown_event", "Only input_audio_buffer.append is served.")))
-            else:
-                await link.send(wire.decode_pcm(audio, "s16"))
+                event = wire.parse(data)
+                event_id = event.get("event_id") if _is_id(event.get("event_id")) else None
+                await self._obey(event)
+            except DuplexError as error:
+                self._link.raise_if_closed()
+                self._conversation.outgoing.append(error_message(error, event_id))
+            if self._conversation.outgoing:
+                await self._flush()
 
-    async def write() -> None:
-        while event := await link.receive():
-            if isinstance(event, AudioEvent):
-                ids = {"response_id": f"resp_{event.turn_id}", "item_id": f"item_{event.turn_id}"}
-                delta = base64.b64encode(to_int16(event.pcm)).decode()
-                await send(
-                    socket, message("response.output_audio.delta", **ids, output_index=0, content_index=0, delta=delta)
-                )
+    async def _obey(self, event: Json) -> None:
+        conversation = self._conversation
+        match event["type"]:
+            case "session.update":
+                await self._update(part(event, "session"))
+            case "input_audio_buffer.append":
+                await self._link.send(self._input.decode(_decoded(event.get("audio"))))
+            case "input_audio_buffer.commit":
+                await self._link.command(Commit())
+            case "input_audio_buffer.clear":
+                await self._link.command(Clear())
+                conversation.send("input_audio_buffer.cleared")
+            case "response.create":
+                await self._respond(part(event, "response"))
+            case "response.cancel":
+                await self._cancel(event.get("response_id"))
+            case "conversation.item.create":
+                self._create(part(event, "item"), event.get("previous_item_id"))
+            case "conversation.item.retrieve":
+                conversation.send("conversation.item.retrieved", item=self._item(event, "retrieve").json())
+            case "conversation.item.truncate":
+                await self._truncate(self._item(event, "truncate"), event.get("audio_end_ms"))
+            case "conversation.item.delete":
+                await self._delete(self._item(event, "delete"))
+            case unknown:
+                raise DuplexError("invalid_event", f"The event type {unknown[:60]!a} is not supported.")
 
-    try:
-        link = LocalLink(runtime, {"mode": "turn"}, MAX_EVENTS)
-        try:
-            await link.open()
-            await send(socket, message("session.created", session={"type": "realtime"}))
-            await first_to_finish(write(), read())
-        finally:
-            await link.close()
-        await say_goodbye(socket, None)
-    except DuplexError as error:
-        await say_goodbye(socket, fatal(error), 1013 if error.retry_after else 1008)
-    except WebSocketDisconnect:
-        pass
+    async def _update(self, changes: Json) -> None:
+        conversation = self._conversation
+        session = sessions.updated(conversation.session, changes)
+        await self._link.update(sessions.session_options(session, self._model))
+        conversation.session, audio = session, session["audio"]
+        if audio["input"]["format"] != self._input.format:
+            self._input = Codec(audio["input"]["format"])
+        if audio["output"]["format"] != conversation.codec.format:
+            conversation.codec = Codec(audio["output"]["format"])
+        conversation.send("session.updated", session=session)
+
+    async def _respond(self, settings: Json) -> None:
+        if self._conversation.response:
+            raise DuplexError("conversation_already_has_active_response", "A response is already in progress.")
+        sessions.require_audio(settings)
+        if settings.get("conversation") == "none":
+            raise invalid("Responses outside the conversation are not supported.")
+        metadata, instructions = part(settings, "metadata"), settings.get("instructions") or ""
+        if len(metadata) > 16 or not all(map(_is_id, [*metadata, *metadata.values()])) or not is_text(instructions):
+            raise invalid("metadata is at most 16 short strings, and instructions are text.")
+        self._remember("response", "system", instructions)  # until this response is heard
+        self._conversation.begin_response(metadata or None)
+        await self._link.command(Respond())
+
+    async def _cancel(self, response_id: object) -> None:
+        response = self._conversation.response
+        if response_id in (None, response and response.id):
+            await self._link.command(Interrupt())  # also stops a reply that has not been announced yet
+        if not response or response_id not in (None, response.id):
+            raise DuplexError("response_cancel_not_active", "Cancellation failed: no active response found.")
+        if response is self._conversation.response:
+            self._conversation.end_response("cancelled", "client_cancelled")
+
+    def _item(self, event: Json, verb: str) -> Item:
+        item = self._conversation.items.get(str(event.get("item_id")))
+        if item is None:
+            raise DuplexError(f"item_{verb}_invalid_item_id", "There is no item with that id.")
+        return item
+
+    def _create(self, given: Json, previous: object) -> None:
+        role, content, item_id = given.get("role"), given.get("content"), given.get("id") or new_id("item")
+        if given.get("type") != "message" or role not in tuple(TEXT_TYPES) or not isinstance(content, list):
+            raise invalid("Only message items with a role and content are supported. Tools are not.")
+        texts = [each.get("text") if isinstance(each, dict) else None for each in content]
+        if not all(map(is_text, texts)) or not is_text(text := " ".join(map(str, texts))):
+            raise invalid("An item's content must be text. Send audio with input_audio_buffer.append.")
+        if not _is_id(item_id) or item_id in self._conversation.items:
+            raise invalid("An item's id must be a short string that no other item has.")
+        item = Item(str(role), [{"type": TEXT_TYPES[str(role)], "text": text}], item_id)
+        last = self._conversation.add(item)
+        self._remember(item.id, item.role, text)
+        self._conversation.announce(item, None if previous == "root" else str(previous) if _is_id(previous) else last)
+
+    async def _truncate(self, item: Item, end_ms: object) -> None:
+        if item.role != "assistant" or item.turn_id is None:
+            raise DuplexError("unsupported_content_type", "Only the assistant's audio can be truncated.")
+        if type(end_ms) is not int or not 0 <= end_ms <= item.audio_ms + OVERSHOOT_MS:
+            raise invalid(f"audio_end_ms must be from 0 to {item.audio_ms}, the length of the item's audio.")
+        await self._link.command(Played(item.turn_id, end_ms))
+        item.content = [{"type": "output_audio", "transcript": ""}]
+        self._conversation.send("conversation.item.truncated", item_id=item.id, content_index=0, audio_end_ms=end_ms)
+
+    async def _delete(self, item: Item) -> None:
+        if item.role == "assistant" and item.turn_id is not None:
+            await self._link.command(Played(item.turn_id, 0))
+        self._remember(item.turn_id or item.id, item.role, "")
+        with contextlib.suppress(KeyError):
+            del self._conversation.items[item.id]
+        self._conversation.send("conversation.item.deleted", item_id=item.id)
+
+    def _remember(self, key: object, role: str, text: str) -> None:
+        """Text reaches an answerer. A speech model has no way to read it."""
+        if self._link.companion:
+            self._link.companion.history.set(key, role, text)
+
+
+def _is_id(value: object) -> bool:
+    return isinstance(value, str) and len(value) <= MOST_ID_CHARACTERS
+
+
+def _decoded(audio: object) -> bytes:
+    with contextlib.suppress(ValueError):
+        if isinstance(audio, str):
+            return base64.b64decode(audio, validate=True)
+    raise invalid("audio must be base64.")

@@ -1,0 +1,57 @@
+"""Prometheus metrics. They are read from the engine when scraped, and cost the worker nothing."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from duplex.serving.stats import Histogram
+from duplex.turns.table import State
+from duplex_server.gateway import Gateway
+
+
+class EngineCollector(Collector):
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    def collect(self) -> Iterator[Metric]:
+        worker = self._gateway.runtime.worker
+        stats, residency, calls = worker.stats, worker.scheduler.residency, list(worker.calls.values())
+
+        states = Counter(call.machine.state for call in calls)
+        by_state = {state.name.lower(): states[state] for state in State}
+        yield _labelled(GaugeMetricFamily("duplex_calls", "Calls, by turn state", labels=["state"]), by_state)
+        yield GaugeMetricFamily(
+            "duplex_parked_calls", "Calls with pages in host memory", sum(bool(c.job.parked) for c in calls)
+        )
+        yield GaugeMetricFamily("duplex_connections", "Open WebSockets", self._gateway.connections)
+        pools = {"device": residency.pool, "host": residency.host}
+        used = {place: pool.size - pool.free for place, pool in pools.items()}
+        yield _labelled(GaugeMetricFamily("duplex_pages_used", "Cache pages in use", labels=["place"]), used)
+        sizes = {place: pool.size for place, pool in pools.items()}
+        yield _labelled(GaugeMetricFamily("duplex_pages", "Cache pages in all", labels=["place"]), sizes)
+
+        yield _histogram("duplex_step_seconds", "Time of a batched step", stats.step_seconds)
+        yield _histogram("duplex_batch_size", "Calls in a step", stats.batch_sizes)
+        yield CounterMetricFamily("duplex_frames", "Frames stepped", stats.frames)
+        yield CounterMetricFamily(
+            "duplex_late_frames", "Real-time frames that missed their deadline", stats.late_frames
+        )
+        yield CounterMetricFamily("duplex_prefix_hits", "Persona pages that needed no prefill", residency.prefixes.hits)
+        yield _labelled(CounterMetricFamily("duplex_model_seconds", "Model time", labels=["work"]), stats.seconds)
+        refusals = dict(self._gateway.refusals)
+        refusals["server_full"] = refusals.get("server_full", 0) + stats.refusals
+        yield _labelled(CounterMetricFamily("duplex_refusals", "Callers turned away", labels=["reason"]), refusals)
+
+
+def _labelled(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, float]) -> Metric:
+    for label, value in values.items():
+        family.add_metric([label], value)
+    return family
+
+
+def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
+    buckets = zip([*map(str, histogram.bounds), "+Inf"], itertools.accumulate(histogram.counts), strict=True)
+    return HistogramMetricFamily(name, meaning, buckets=list(buckets), sum_value=histogram.total)
