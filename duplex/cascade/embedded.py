@@ -10,34 +10,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from duplex.cascade.history import Message, ending_with_user
-from duplex.cascade.pretrained import cache_argument, pretrained
+from duplex.cascade.pretrained import cache_argument, halve, pretrained
 from duplex.errors import DuplexError
 
 KEPT_CACHES = 3
 SOFT_LIMIT_TOKENS = 40  # from here an answer stops at the end of its sentence
 MOST_TOKENS = 120
 MOST_PROMPT_TOKENS = 4096
-
-
-class HalfLinear(torch.nn.Module):
-    """Weights in 16 bits and arithmetic in 32: half the memory to read for each token, and the same answers."""
-
-    def __init__(self, linear: torch.nn.Linear) -> None:
-        super().__init__()
-        bias = None if linear.bias is None else linear.bias.float()
-        self._packed = torch.ops.quantized.linear_prepack_fp16(linear.weight.float(), bias)
-
-    def forward(self, x: torch.Tensor) -> Any:
-        return torch.ops.quantized.linear_dynamic_fp16(x, self._packed)
-
-
-def _halve(model: Any) -> None:
-    """Where PyTorch has the operator, which is on x86."""
-    if "fbgemm" in torch.backends.quantized.supported_engines:
-        for parent in [module for module in model.modules() if not isinstance(module, torch.nn.Linear)]:
-            for name in [name for name, child in parent.named_children() if isinstance(child, torch.nn.Linear)]:
-                setattr(parent, name, HalfLinear(getattr(parent, name)))
-    model.float()
 
 
 @dataclass
@@ -55,7 +34,7 @@ class ChatModel:
     def __init__(self, name: str) -> None:
         self._tokenizer = pretrained(AutoTokenizer, name)
         self._model = pretrained(AutoModelForCausalLM, name, dtype="auto").eval()
-        _halve(self._model)
+        halve(self._model)
         self._drafts: dict[int, Draft] = {}
         self._kept: list[Draft] = []
         self._special = re.compile("|".join(map(re.escape, self._tokenizer.all_special_tokens)))

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import ctypes
 import importlib
 import os
 import pickle
+import select
 import signal
 import subprocess
 import sys
@@ -14,6 +16,7 @@ from typing import Any
 from duplex.errors import DuplexError
 
 NICENESS = 10
+IDLE_S = 0.5
 
 
 class Helper:
@@ -85,6 +88,12 @@ def _failure(error: Exception) -> tuple[str, str]:
     return "helper_failed", f"{type(error).__name__}: {(str(error).splitlines() or [''])[0][:300]}"
 
 
+def _release_memory() -> None:
+    """glibc keeps what was freed. After loading a model, that is hundreds of megabytes."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def main() -> None:
     """The child. It ends when its parent does, and not on the signals that begin the parent's shutdown."""
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
@@ -110,3 +119,5 @@ def main() -> None:
             replies.flush()
             if served is None:
                 return
+            if sys.platform == "linux" and not select.select([requests], [], [], IDLE_S)[0]:
+                _release_memory()

@@ -13,7 +13,7 @@ from duplex.frames import Pcm
 from duplex.scheduler.admission import RETRY_AFTER_S
 from duplex.serving.line import Line
 
-TRANSCRIBER = "openai/whisper-tiny"
+TRANSCRIBER = "openai/whisper-base"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TURN_CYCLE_S = 10.0  # how often a caller needs a transcript and an answer
 FEWEST_CALLS = 2

@@ -4,8 +4,32 @@ import inspect
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from duplex.errors import DuplexError
 from duplex.model.hub import hub_file
+
+
+class HalfLinear(torch.nn.Module):
+    """Weights in 16 bits and arithmetic in 32: half the memory to read for each token, and the same answers."""
+
+    def __init__(self, linear: torch.nn.Linear) -> None:
+        super().__init__()
+        bias = None if linear.bias is None else linear.bias.to(torch.float32, copy=True)
+        self._packed = torch.ops.quantized.linear_prepack_fp16(linear.weight.float(), bias)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return torch.ops.quantized.linear_dynamic_fp16(x, self._packed)
+
+
+def halve(model: Any) -> None:
+    """Where PyTorch has the operator, which is on x86."""
+    if "fbgemm" in torch.backends.quantized.supported_engines:
+        for parent in [module for module in model.modules() if not isinstance(module, torch.nn.Linear)]:
+            for name in [name for name, child in parent.named_children() if isinstance(child, torch.nn.Linear)]:
+                setattr(parent, name, HalfLinear(getattr(parent, name)))
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(torch.float32, copy=True)  # the weight file stays mapped while any is a view
 
 
 def cache_argument(module: Any) -> str:

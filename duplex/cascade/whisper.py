@@ -14,7 +14,7 @@ from transformers import (
     WhisperForConditionalGeneration,
 )
 
-from duplex.cascade.pretrained import cache_argument, pretrained
+from duplex.cascade.pretrained import cache_argument, halve, pretrained
 from duplex.frames import SAMPLE_RATE, Pcm
 from duplex.streaming.resample import Resampler
 
@@ -38,6 +38,7 @@ class Reading(NamedTuple):
 class Whisper:
     def __init__(self, name: str) -> None:
         self._model = pretrained(WhisperForConditionalGeneration, name, dtype=torch.float32).eval()
+        halve(self._model)
         self._tokenizer = pretrained(AutoTokenizer, name)
         self._features = WhisperFeatureExtractor(feature_size=self._model.config.num_mel_bins)
         self._positions = self._model.model.encoder.embed_positions.weight
@@ -79,8 +80,8 @@ class Whisper:
             inputs = torch.tensor([tokens[-1:] or self._start])
             hidden = decoder(inputs, encoder_hidden_states=heard, use_cache=True, **cache).last_hidden_state[0]
             if not tokens:
-                no_speech = float(self._model.proj_out(hidden[0]).softmax(-1)[self._no_speech])
-            scores = self._model.proj_out(hidden[-1]).log_softmax(-1)[: self._end + 1]
+                no_speech = float(self._model.proj_out(hidden[:1])[0].softmax(-1)[self._no_speech])
+            scores = self._model.proj_out(hidden[-1:])[0].log_softmax(-1)[: self._end + 1]
             scores[self._banned] = -torch.inf
             tokens.append(int(scores.argmax()))
             total += float(scores[tokens[-1]])

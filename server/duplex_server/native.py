@@ -29,7 +29,7 @@ async def serve_native(peer: Peer, gateway: Gateway) -> None:
         raise DuplexError("timeout", f"No start message came within {gateway.settings.handshake_s:g} s.") from None
     opening = wire.parse(first) if isinstance(first, str) else {"type": "audio"}
     if opening["type"] == "resume":
-        call = gateway.resumable.get(str(opening.get("token")))
+        call: NativeCall | None = gateway.resumable.get(str(opening.get("token")))
         if call is None:
             raise DuplexError("resume_failed", "The call is gone: it ended, waited too long, or its server stopped.")
         return await call.adopt(peer, opening.get("received"))

@@ -10,6 +10,7 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from duplex.errors import DuplexError
 
@@ -45,7 +46,7 @@ def _generate(certificate: Path, key: Path, host: str) -> None:
     start, end = now - datetime.timedelta(days=1), now + datetime.timedelta(days=VALID_DAYS - 1)
     builder = x509.CertificateBuilder(subject, subject, secret.public_key(), x509.random_serial_number(), start, end)
     builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
-    builder = builder.add_extension(x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+    builder = builder.add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
 
     pem = serialization.Encoding.PEM
     key.touch(mode=0o600)

@@ -30,7 +30,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("transcripts and answers").add_argument
-    add("--transcriber", metavar="MODEL", help="a Whisper model, loaded at start (default: openai/whisper-tiny)")
+    add("--transcriber", metavar="MODEL", help="a Whisper model, loaded at start (default: openai/whisper-base)")
     add("--llm-url", metavar="URL", help="answer through vLLM or another OpenAI-compatible server")
     add("--llm-model", metavar="MODEL", help="that server's model; with no URL, a chat model to run here")
     add("--llm-api-key", metavar="KEY", help="that server's key")

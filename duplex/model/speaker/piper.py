@@ -14,7 +14,7 @@ Speech = tuple[Pcm, list[tuple[int, str]]]  # the audio, and each word with the 
 
 GAIN = 0.7
 QUIET = 0.004
-MARGIN = SAMPLE_RATE // 100
+MARGIN = SAMPLE_RATE // 30  # kept around the sound, for soft consonants
 
 
 class Piper:
@@ -33,6 +33,7 @@ class Piper:
         if len(graph.graph.output) == 1:
             add_alignment_output(graph)
         options = onnxruntime.SessionOptions()
+        options.enable_cpu_mem_arena = False  # it would keep the memory of the longest clause
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         session = onnxruntime.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])
         config = PiperConfig.from_dict(json.loads(Path(f"{path}.json").read_text("utf-8")))
