@@ -86,14 +86,16 @@ async def measure(**options):
                 await asyncio.sleep(1)
                 results.append(await ask(session, microphone, question, marks))
             gaps = sum(call.stream.gaps for call in runtime.worker.calls.values())
-            memory = sum(each.memory_info().rss for each in [psutil.Process(), *psutil.Process().children()])
+            memory = [each.memory_full_info() for each in [psutil.Process(), *psutil.Process().children()]]
             talking.cancel()
 
     stages = zip(STAGES, zip(*(times for times, _ in results), strict=True), strict=True)
     print("Median seconds after the question:", ", ".join(f"{name} {statistics.median(t):.2f}" for name, t in stages))
     slowest, late = max(times[-1] for times, _ in results), sum(late for _, late in results)
     print(f"Slowest first sound {slowest:.2f} s; {late} late frames; {gaps} frames of silence waiting for words")
-    print(f"Memory {memory / 1e9:.2f} GB; admits {runtime.cascade.most_calls} calls")
+    resident, shared_once = (sum(getattr(each, kind, 0) for each in memory) / 1e9 for kind in ("rss", "pss"))
+    print(f"Memory {resident:.2f} GB ({shared_once:.2f} counting shared pages once)")
+    print(f"Admits {runtime.cascade.most_calls} calls")
 
 
 if __name__ == "__main__":

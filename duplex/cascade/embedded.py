@@ -34,7 +34,10 @@ class ChatModel:
     def __init__(self, name: str) -> None:
         self._tokenizer = pretrained(AutoTokenizer, name)
         self._model = pretrained(AutoModelForCausalLM, name, dtype="auto").eval()
+        table = self._model.get_input_embeddings()
+        stored = table.weight.dtype
         halve(self._model)
+        table.to(stored).register_forward_hook(lambda module, inputs, rows: rows.float())  # widen only what is read
         self._drafts: dict[int, Draft] = {}
         self._kept: list[Draft] = []
         self._special = re.compile("|".join(map(re.escape, self._tokenizer.all_special_tokens)))

@@ -73,7 +73,7 @@ class RemoteLink(Link):
         self._ready: dict[str, Any] = {}
         self._received = self._acknowledged = 0
         self._in_flight: deque[tuple[str | bytes, float]] = deque()  # each unacknowledged message, and its seconds
-        self._writing = asyncio.Lock()  # held throughout a resume, so that old messages go before new ones
+        self._connected = True  # while it is not, messages only join those in flight
 
     async def open(self) -> None:
         mode = self._settings.mode or ("turn" if self._settings.endpointing == "manual" else "default")
@@ -105,8 +105,7 @@ class RemoteLink(Link):
         assert socket
         try:
             while self._handle(await socket.recv()) != "done":
-                # Not while a write waits: reading must go on, or each side could wait for the other.
-                if self._received - told >= wire.ACK_MESSAGES and not self._writing.locked():
+                if self._received - told >= wire.ACK_MESSAGES:
                     told = self._received
                     with contextlib.suppress(ConnectionClosed):  # there may be more to read
                         await socket.send(wire.message("ack", messages=told))
@@ -119,21 +118,21 @@ class RemoteLink(Link):
 
     async def _resume(self) -> None:
         started = time.monotonic()
-        async with self._writing:
-            while self._ready.get("token") and time.monotonic() - started < RESUME_S:
-                try:
-                    async with asyncio.timeout(2 * PING_S):
-                        return await self._reconnect()
-                except (ConnectionClosed, TimeoutError):
-                    pass
-                except DuplexError as error:
-                    if error.code == "resume_failed":
-                        raise DuplexError("connection_lost", f"The connection was lost. {error.message}") from None
-                    if error.code not in ("connection_failed", "server_full"):
-                        raise
-                    if isinstance(error.__cause__, ConnectionRefusedError) and time.monotonic() - started > REFUSED_S:
-                        break
-                await asyncio.sleep(0.25)
+        self._connected = False
+        while self._ready.get("token") and time.monotonic() - started < RESUME_S:
+            try:
+                async with asyncio.timeout(2 * PING_S):
+                    return await self._reconnect()
+            except (ConnectionClosed, TimeoutError):
+                pass
+            except DuplexError as error:
+                if error.code == "resume_failed":
+                    raise DuplexError("connection_lost", f"The connection was lost. {error.message}") from None
+                if error.code not in ("connection_failed", "server_full"):
+                    raise
+                if isinstance(error.__cause__, ConnectionRefusedError) and time.monotonic() - started > REFUSED_S:
+                    break
+            await asyncio.sleep(0.25)
         raise _lost()
 
     async def _reconnect(self) -> None:
@@ -141,8 +140,11 @@ class RemoteLink(Link):
         await socket.send(wire.message("resume", token=self._ready["token"], received=self._received))
         while self._handle(await socket.recv()) != "resumed":
             pass
-        for data, _ in list(self._in_flight):
-            await socket.send(data)
+        sent = 0
+        while sent < len(self._in_flight):  # which may grow meanwhile
+            await socket.send(self._in_flight[sent][0])
+            sent += 1
+        self._connected = True
 
     def _handle(self, data: str | bytes) -> str:
         """Deal with a message from the server, and return its type."""
@@ -186,10 +188,9 @@ class RemoteLink(Link):
             return audio_fits and len(self._in_flight) < wire.WINDOW_MESSAGES
 
         await self.outbox.changed.wait_until(lambda: self.outbox.closed or has_room())
-        async with self._writing:
-            self.raise_if_closed()
-            assert self._socket is not None
-            self._in_flight.append((data, seconds))
+        self.raise_if_closed()
+        self._in_flight.append((data, seconds))
+        if self._connected and self._socket:
             with contextlib.suppress(ConnectionClosed):  # the reader resumes and sends it again, or reports the loss
                 await self._socket.send(data)
 

@@ -105,7 +105,10 @@ class Gateway:
         try:
             yield link
         except BaseException as error:
-            reason = "hung_up" if isinstance(error, WebSocketDisconnect) else getattr(error, "code", "internal_error")
+            if not isinstance(error, WebSocketDisconnect):
+                reason = error.code if isinstance(error, DuplexError) else "internal_error"
+            elif not link.outbox.closed:
+                reason = "hung_up"
             raise
         finally:
             await link.close()

@@ -75,7 +75,7 @@ class Server(uvicorn.Server):
         gateway, now = self.gateway, time.monotonic()
         if now >= self._stop_at:
             gateway.runtime.fail(DuplexError("server_stopping", "The server is shutting down.", retry_after=1))
-        drained = gateway.draining and (not gateway.connections or now >= self._stop_at + FLUSH_S)
+        drained = gateway.draining and (not gateway.connections or now >= self._stop_at + 2 * FLUSH_S)
         return await super().on_tick(counter) or drained
 
 

@@ -66,7 +66,8 @@ class Peer:
         """Raise when the caller has been idle too long, or its call has failed and it is not reading the news."""
         while (left := self._active_at + self._idle_s - time.monotonic()) > 0:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(line.closing.wait_until(lambda: line.outbox.error), left)
+                async with asyncio.timeout(left):
+                    await line.closing.wait_until(lambda: line.outbox.error)
             if line.outbox.error:
                 await asyncio.sleep(FLUSH_S)
                 raise line.outbox.error

@@ -45,7 +45,13 @@ def quiet(tmp_path):
 async def test_a_turn_and_an_interruption_through_the_microphone(tmp_path, monkeypatch):
     reports, played = [], Emitter.played
     monkeypatch.setattr(Emitter, "played", lambda *arguments: (reports.append(arguments[2]), played(*arguments)))
-    talk = silence(2), speech("When is my appointment?"), silence(3), speech("Sorry, could you say that again, please?"), silence(1)
+    talk = (
+        silence(2),
+        speech("When is my appointment?"),
+        silence(3),
+        speech("Sorry, could you say that again, please?"),
+        silence(1),
+    )
     model = ScriptedModel(f"{MARKUP} " + "word " * 200, modes=("turn",))
     with serving(model, load_detector("silero"), page=DEMO) as server:
         async with browsing(wav(tmp_path / "microphone.wav", *talk)) as page:
@@ -74,7 +80,9 @@ async def test_a_recording_and_an_uploaded_voice_at_any_device_rate(tmp_path, ra
     recording, model = wav(tmp_path / "in.wav", tone(1), silence(0.1)), ScriptedModel()
     with serving(model, page=DEMO) as server:
         async with browsing() as page:
-            await page.add_init_script(f"{{ const Real = AudioContext; AudioContext = function () {{ return new Real({{sampleRate: {rate}}}) }} }}")
+            await page.add_init_script(
+                f"AudioContext = class extends AudioContext {{ constructor() {{ super({{sampleRate: {rate}}}) }} }}"
+            )
             await page.goto(server.http)
             await page.select_option("#voice", label="Upload a clip…")
             await page.set_input_files("#clip", recording)
@@ -162,8 +170,9 @@ async def test_the_jitter_buffer_grows_until_it_covers_the_jitter_and_flushes():
     script = """async () => {
         const { JitterBuffer } = await import("./jitter.js");
         const buffer = new JitterBuffer(8000, true), block = new Float32Array(80), underruns = [];
+        const frame = new Int16Array(640).fill(9000);
         for (let ms = 0, sent = 0; ms < 20000; ms += 10) {  // every tenth frame is held up for 200 ms
-            for (; sent * 80 + (sent % 10 === 9 ? 200 : 0) <= ms; sent++) buffer.push(new Int16Array(640).fill(9000), 7);
+            for (; sent * 80 + (sent % 10 === 9 ? 200 : 0) <= ms; sent++) buffer.push(frame, 7);
             buffer.fill(block);
             underruns.push(buffer.underruns);
         }

@@ -45,7 +45,9 @@ async def test_probes_are_open_and_the_rest_needs_the_key():
     with serving(ScriptedModel(), api_keys=("key",)) as server:
         paths = ("/health", "/ready", "/metrics", "/v1/models")
         assert [httpx.get(server.http + path).status_code for path in paths] == [200, 200, 401, 401]
-        assert httpx.get(f"{server.http}/v1/models", headers={"Authorization": "Bearer key"}).json()["data"][0]["voices"]
+        assert httpx.get(f"{server.http}/v1/models", headers={"Authorization": "Bearer key"}).json()["data"][0][
+            "voices"
+        ]
         with pytest.raises(DuplexError) as caught:
             await DuplexSession.connect(server.url, api_key="wrong").__aenter__()
         assert caught.value.code == "unauthorized"

@@ -1,18 +1,20 @@
 """/api/chat, with sphn, the Opus library of Moshi's own clients, at the other end."""
 
 import asyncio
+import functools
 import random
 
 import numpy as np
 import pytest
 import sphn
-from websockets.asyncio.client import connect
+from websockets.asyncio.client import connect as bounded_connect
 
 from tests.support.audio import joined, silence, tone
 from tests.support.checkpoints import USER
 from tests.support.scripted import REPLY, ScriptedModel
 from tests.support.server import serving
 
+connect = functools.partial(bounded_connect, max_queue=None)  # unread audio would hold up each close
 PAGE_QUERY = (
     "text_temperature=0.5&text_topk=20&audio_temperature=0.9&audio_topk=200&pad_mult=0&text_seed=7&audio_seed=9"
     "&repetition_penalty_context=64&repetition_penalty=1&text_prompt=You+sell+caf%C3%A9.&voice_prompt=NATF0.pt"
@@ -60,7 +62,12 @@ async def test_a_conversation_split_anywhere_and_begun_before_the_handshake(mode
             await listener.until(lambda: listener.text.strip() == REPLY)
         options = server.runtime.model.streams[0].options
     assert np.abs(listener.pcm).max() > 0.15 and not listener.errors
-    assert (options.prompt, options.voice, options.text_top_k, options.audio_temperature) == ("You sell café.", None, 20, 0.9)
+    assert (options.prompt, options.voice, options.text_top_k, options.audio_temperature) == (
+        "You sell café.",
+        None,
+        20,
+        0.9,
+    )
 
 
 async def test_between_turns_the_stream_is_silence_and_not_a_gap():

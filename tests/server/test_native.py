@@ -114,7 +114,14 @@ async def test_nan_samples_and_a_huge_top_k_touch_no_other_call(tiny):
 
 async def test_bad_messages_get_errors_and_the_call_goes_on(server):
     socket, _ = await started(server, options={"mode": "turn", "realtime": False}, encoding="s16")
-    for junk in ("{", "[]", '{"type": "fly"}', '{"type": "say"}', '{"type": "played", "turn_id": "x", "ms": 1}', b"odd"):
+    for junk in (
+        "{",
+        "[]",
+        '{"type": "fly"}',
+        '{"type": "say"}',
+        '{"type": "played", "turn_id": "x", "ms": 1}',
+        b"odd",
+    ):
         await socket.send(junk)
         assert (await next_json(socket, "error"))["code"].startswith("invalid_")
     await socket.send((joined(TURN, silence(4)) * 32767).astype("<i2").tobytes())
@@ -204,7 +211,9 @@ async def test_resuming_needs_the_token_and_has_a_time_limit(monkeypatch):
     with serving(ScriptedModel(), resume_s=0.2) as server:
         async with Relay(server.port) as relay, DuplexSession.connect(relay.url) as session:
             async with connect(f"{server.url}/v1/duplex") as stranger:
-                await stranger.send(json.dumps({"type": "resume", "token": session._link._ready["session_id"], "received": 0}))
+                await stranger.send(
+                    json.dumps({"type": "resume", "token": session._link._ready["session_id"], "received": 0})
+                )
                 assert (await next_json(stranger, "fatal"))["code"] == "resume_failed"
             relay.refusing = True
             relay.cut()

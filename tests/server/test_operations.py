@@ -72,13 +72,22 @@ async def test_metrics_show_the_engine():
             families = text_string_to_metric_families(httpx.get(f"{server.http}/metrics").text)
     values = {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
     assert (values["duplex_calls", "user"], values["duplex_calls", "agent"]) == (1, 0)
-    assert values["duplex_step_seconds_count",] == values["duplex_batch_size_bucket", "1"] == values["duplex_frames_total",] == 11
+    assert (
+        values["duplex_step_seconds_count",]
+        == values["duplex_batch_size_bucket", "1"]
+        == values["duplex_frames_total",]
+        == 11
+    )
     assert (values["duplex_prefix_hits_total",], values["duplex_pages_used", "device"]) == (3, 4)
     assert values["duplex_late_frames_total",] == values["duplex_parked_calls",] == 0
 
 
 async def test_logs_have_session_ids_and_none_of_the_callers_words_or_keys():
-    variables = {"DUPLEX_API_KEY": "hush1,hush2", "DUPLEX_LOG_FORMAT": "json", "DUPLEX_PORT": "not used: there is a flag"}
+    variables = {
+        "DUPLEX_API_KEY": "hush1,hush2",
+        "DUPLEX_LOG_FORMAT": "json",
+        "DUPLEX_PORT": "not used: there is a flag",
+    }
     with served("--detector=energy", **variables) as server:
         session = DuplexSession.connect(server.url, api_key="hush2", prompt="hush3", mode="turn", realtime=False)
         assert of_type(await converse(session, joined(tone(1), silence(1))), "transcript")

@@ -50,7 +50,9 @@ class Client:
 @contextlib.asynccontextmanager
 async def calling(model=None, answerer=None):
     model = model or ScriptedModel(frames_per_word=1)
-    with serving(Runtime(model, EnergyDetector(), answerer and ToneCascade(EngineOptions(answerer=answerer))), api_keys=("k",)) as server:
+    with serving(
+        Runtime(model, EnergyDetector(), answerer and ToneCascade(EngineOptions(answerer=answerer))), api_keys=("k",)
+    ) as server:
         sdk = AsyncOpenAI(api_key="k", base_url=f"{server.http}/v1")
         async with sdk, sdk.realtime.connect(model="gpt-realtime") as connection:
             client = Client(connection)
@@ -66,7 +68,14 @@ async def test_a_turn_has_the_conventional_events_in_order():
     assert [kind.partition(".")[2] for kind in kinds[1:]] == [
         *("speech_started", "speech_stopped", "committed", "item.added", "item.done"),
         *("created", "output_item.added", "item.added", "content_part.added"),
-        *("output_audio.done", "output_audio_transcript.done", "content_part.done", "item.done", "output_item.done", "done"),
+        *(
+            "output_audio.done",
+            "output_audio_transcript.done",
+            "content_part.done",
+            "item.done",
+            "output_item.done",
+            "done",
+        ),
     ]
     assert (done.response.status, done.response.output[0].content[0].transcript) == ("completed", REPLY)
     assert "".join(client.joined("output_audio_transcript")) == REPLY

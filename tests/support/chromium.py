@@ -11,7 +11,7 @@ expect.set_options(timeout=30_000)
 
 @contextlib.asynccontextmanager
 async def browsing(microphone=None, flags=(), **context):
-    """With no `microphone`, permission for one is refused. Fails if the page throws or asks another host for anything."""
+    """With no `microphone`, permission for one is refused. Fails if the page throws, or calls another host."""
     arguments = ["--use-fake-device-for-media-stream", "--disable-background-networking", "--no-proxy-server", *flags]
     if microphone:
         arguments += ["--use-fake-ui-for-media-stream", f"--use-file-for-fake-audio-capture={microphone}%noloop"]

@@ -182,7 +182,10 @@ onSubmit("say-form", () => {
 $("setup").onchange = showSettings;
 $("preset").onchange = () => ($("prompt").value = PERSONAS[$("preset").value]);
 $("prompt").oninput = () => ($("preset").value = "My own");
-$("key").onchange = () => findModel().then(() => showProblem(null), showProblem);
+$("key").onchange = () => {
+  showProblem(null);
+  findModel().catch(showProblem);
+};
 $("interrupt").onclick = () => call?.interrupt();
 $("mute").onclick = () => call && (call.muted = !call.muted);
 $("save-audio").onclick = () => save(record.wav(), "duplex-call.wav");
