@@ -27,6 +27,7 @@ class ModelInfo:
     name: str
     device: str = "cpu"
     path: str = "plain"  # how a step is computed
+    precision: str = "float32"
     voices: tuple[str, ...] = ()
     modes: tuple[Mode, ...] = ("duplex", "turn")  # the first is the default
     takes_prompt: bool = True

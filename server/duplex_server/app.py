@@ -35,6 +35,7 @@ def create_app(gateway: Gateway) -> Starlette:
             "model": info.name,
             "device": info.device,
             "path": info.path,
+            "precision": info.precision,
             "notice": info.notice,
             "calls": len(runtime.worker.calls),
             "step_ms": round(statistics.median(seconds for _, seconds in steps) * 1000, 2) if steps else None,

@@ -38,7 +38,8 @@ async def serve_native(peer: Peer, gateway: Gateway) -> None:
     async with gateway.call(peer, options, MAX_ITEMS) as link:
         await link.open()
         token = secrets.token_urlsafe(24) if opening.get("resumable") is True else None
-        ready = {"session_id": link.line.id, "model": gateway.runtime.model.info.name, "mode": link.options.mode}
+        info = gateway.runtime.model.info
+        ready = {"session_id": link.line.id, "model": info.name, "precision": info.precision, "mode": link.options.mode}
         await peer.send(wire.message("ready", **ready, token=token, worker=gateway.name))
         call = NativeCall(peer, link, encoding, gateway.settings.resume_s if token else 0)
         if token:

@@ -81,6 +81,17 @@ def test_a_failed_run_says_why_in_a_line_and_leaves_the_old_output(tiny_folder, 
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("out.wav", "from before")]
 
 
+def test_a_full_duplex_bench_folder_gets_an_aligned_output_beside_each_input(tmp_path):
+    cases = [tmp_path / "pause_handling" / "1" / "input.wav", tmp_path / "interruption" / "7" / "clean_input.wav"]
+    for case in cases:
+        case.parent.mkdir(parents=True)
+        soundfile.write(case, tone(0.5, 16_000), 16_000)
+    assert run(tmp_path, "--model=seeded:tiny") == 0
+    outputs = sorted(tmp_path.rglob("*output.wav"))
+    assert outputs == [cases[1].with_name("clean_output.wav"), cases[0].with_name("output.wav")]
+    assert [soundfile.info(path).duration for path in outputs] == [0.5, 0.5]
+
+
 def test_an_input_is_never_overwritten(tmp_path, capsys):
     soundfile.write(tmp_path / "in.wav", USER, 24_000)
     (tmp_path / "link.wav").hardlink_to(tmp_path / "in.wav")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import json
 import os
 import secrets
@@ -28,6 +29,8 @@ class Recording:
 
 def plan_recordings(inputs: list[Path], audio_out: str | None, text_out: str | None) -> list[Recording]:
     """Checks everything that can be checked before a model is loaded."""
+    if len(inputs) == 1 and inputs[0].is_dir():
+        return _plan_benchmark(inputs[0], audio_out or text_out)
     if not inputs or not audio_out:
         raise DuplexError("invalid_option", "Name a recording and an output: duplex run IN -o OUT.wav")
 
@@ -39,10 +42,8 @@ def plan_recordings(inputs: list[Path], audio_out: str | None, text_out: str | N
 
     recordings = []
     for source in inputs:
-        audio = AudioFile(source)
-        next(audio.chunks())
         text = target(text_out, source, ".json") if text_out else None
-        recordings.append(Recording(source, target(audio_out, source, ".wav"), text, audio.seconds or 0))
+        recordings.append(Recording(source, target(audio_out, source, ".wav"), text, _seconds(source)))
 
     sources, taken = {source.resolve() for source in inputs}, set()
     for path in filter(None, (out for each in recordings for out in (each.audio_out, each.text_out))):
@@ -54,11 +55,32 @@ def plan_recordings(inputs: list[Path], audio_out: str | None, text_out: str | N
     return recordings
 
 
+def _plan_benchmark(folder: Path, output: str | None) -> list[Recording]:
+    """Full-Duplex-Bench keeps each case in a folder. Some also have a clean_input.wav, without the overlap."""
+    sources = sorted(path for name in ("input.wav", "clean_input.wav") for path in folder.rglob(name))
+    if not sources or output:
+        raise DuplexError(
+            "invalid_option",
+            f"{folder} is a folder, so it must hold Full-Duplex-Bench cases (ID/input.wav), and takes no output flag.",
+        )
+    return [
+        Recording(path, path.with_name(path.name.replace("input", "output")), None, _seconds(path)) for path in sources
+    ]
+
+
+def _seconds(source: Path) -> float:
+    audio = AudioFile(source)
+    next(audio.chunks())
+    return audio.seconds or 0
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes its name only once it is whole."""
     partial = path.with_name(f".{secrets.token_hex(4)}.part")
     try:
+        if path.is_dir():
+            raise IsADirectoryError(errno.EISDIR, "It is a folder")
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             yield file

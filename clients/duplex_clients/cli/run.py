@@ -24,7 +24,13 @@ FULL_SERVER_WAIT_S = 60.0
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("inputs", nargs="*", type=Path, metavar="IN", help="audio files; several run as one batch")
+    add(
+        "inputs",
+        nargs="*",
+        type=Path,
+        metavar="IN",
+        help="audio files, run as one batch; or a Full-Duplex-Bench folder",
+    )
     add("--input-wav", type=Path, action="append", default=[], metavar="IN", help="the same as IN")
     add("-o", "--output", "--output-wav", metavar="OUT", help="a WAV file, or a folder for several inputs")
     add("--output-text", metavar="OUT", help="a JSON file of one text token a frame, or a folder for several inputs")

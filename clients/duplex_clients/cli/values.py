@@ -18,6 +18,12 @@ def positive(kind: type) -> Callable[[str], Any]:
     return number
 
 
+def not_negative(text: str) -> float:
+    if not 0 <= (value := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError("must be 0 or more")
+    return value
+
+
 def flags_from_environment(parser: argparse.ArgumentParser, given: Sequence[str]) -> list[str]:
     """The flags that variables stand for, except those that the command line has itself."""
     flags, named = [], {argument.partition("=")[0] for argument in given}

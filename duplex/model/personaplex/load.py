@@ -52,6 +52,9 @@ def load_personaplex(name: str, options: EngineOptions) -> PersonaPlex:
         memory = network.allocate(capacity.sessions, capacity.pages, capacity.host_pages, budget.cache_dtype)
         runner = Runner(network, memory, PLAIN if on_gpu else fast_kernels(device))
         model = PersonaPlex(name, network, memory, runner, capacity, tokenizer, voices, options.window == "pinned")
+        eight_bit = [name for name in ("int8_cache", "int8_weights") if getattr(options, name)]
+        precision = "+".join([str(budget.dtype).removeprefix("torch."), *eight_bit])
+        model.info = dataclasses.replace(model.info, precision=precision)
         with model.on_device():
             if on_gpu:
                 adopt_fast_path(model, partial(fast_kernels, device), CudaGraphs())

@@ -61,9 +61,9 @@ async function get(path) {
 
 async function findModel() {
   const [found] = (await get("v1/models")).data;
+  const { device, notice } = await get("health");
   if (found.id === model?.id) return;
   model = found;
-  const { device, notice } = await get("health");
   $("model").textContent = `${model.id} on ${device}`;
   Object.assign($("notice"), { textContent: notice ?? "", hidden: !notice });
   const voices = [["Default", ""], ...model.voices.map((name) => [name, name]), ...(model.takes_clips ? [["Upload a clip…", UPLOAD]] : [])];

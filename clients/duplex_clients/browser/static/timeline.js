@@ -2,7 +2,7 @@
 
 import { BLOCK_MS, NAMES } from "./record.js";
 
-const GUTTER = 52, MARGIN = 12, BAR_MS = 80;
+const GUTTER = 60, MARGIN = 12, BAR_MS = 80;
 
 export function drawTimeline(canvas, record) {
   const { clientWidth: width, clientHeight: height } = canvas, scale = devicePixelRatio;

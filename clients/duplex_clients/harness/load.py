@@ -1,0 +1,141 @@
+"""Callers on the wall clock. The loop is open: a slow server does not slow them."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from websockets.asyncio.client import ClientConnection
+from websockets.exceptions import ConnectionClosed
+
+from duplex.errors import DuplexError
+from duplex.frames import FRAME_S
+from duplex.streaming.client import dial, endpoint, hang_up
+from duplex_clients.harness.dialects import Dialect, dialect_for
+from duplex_clients.harness.scenarios import SCENARIOS, Actor, Scenario, Speech
+from duplex_clients.harness.trace import Trace
+
+READY_WAIT_S = 60.0
+TAIL_S = 2.0  # for the last frames
+STAGGER_S = FRAME_S * 0.618  # the golden ratio spreads any number of callers evenly over a frame
+STALL_EVERY_S = 5.0
+
+
+@dataclass(frozen=True)
+class Load:
+    url: str
+    scenario: str = "steady"
+    sessions: int = 1
+    duration_s: float = 30
+    playout_ms: float = 80
+    seed: int = 0
+    options: dict[str, Any] = field(default_factory=dict)  # of each session
+    speech: Speech = field(default_factory=Speech)
+    api_key: str | None = field(default=None, repr=False)
+
+
+async def run_load(load: Load, progress: Callable[[list[Trace]], None] = lambda traces: None) -> list[Trace]:
+    scenario, loop = SCENARIOS[load.scenario], asyncio.get_running_loop()
+    traces: list[Trace] = []
+
+    async def caller(number: int) -> None:
+        rng, left = random.Random(f"{load.seed} {number}"), load.duration_s
+        await asyncio.sleep(number * STAGGER_S)
+        while left > 0:
+            seconds = rng.uniform(*scenario.call_s) if scenario.call_s else left
+            seconds = left if left - seconds < 1 else seconds
+            traces.append(trace := Trace(dialled=loop.time()))
+            await Call(load, scenario, trace, rng).run(seconds)
+            left -= seconds
+            if trace.failure:
+                return
+
+    callers = asyncio.gather(*map(caller, range(load.sessions)))
+    try:
+        while not (await asyncio.wait([callers], timeout=0.5))[0]:
+            progress(traces)
+        await callers
+    finally:
+        callers.cancel()
+    return traces
+
+
+class Call:
+    def __init__(self, load: Load, scenario: Scenario, trace: Trace, rng: random.Random) -> None:
+        self._load, self._scenario, self._trace, self._rng = load, scenario, trace, rng
+        defaults = {"mode": "turn"} if scenario.takes_turns else {}
+        barge_in = {"barge_in": True} if scenario.takes_turns else {}
+        self._dialect: Dialect = dialect_for(load.url)(trace, {**defaults, **barge_in, **load.options})
+        self._clock = asyncio.get_running_loop().time
+
+    async def run(self, seconds: float) -> None:
+        trace, dialect, socket = self._trace, self._dialect, None
+        try:
+            async with asyncio.timeout(READY_WAIT_S):
+                socket = await dial(endpoint(self._load.url, dialect.path, **dialect.query()), self._load.api_key)
+                for message in dialect.opening():
+                    await socket.send(message)
+                while trace.ready is None:
+                    dialect.take(await socket.recv(), self._clock())
+            async with asyncio.timeout(seconds + READY_WAIT_S):
+                await self._converse(socket, seconds)
+        except DuplexError as error:
+            trace.failure = f"{error.code}: {error.message[:200]}"
+        except ConnectionClosed:
+            trace.failure = "dropped: the server closed the connection"
+        except TimeoutError:
+            trace.failure = (
+                "timeout: the server was never ready" if trace.ready is None else "timeout: it stopped reading"
+            )
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+            trace.failure = f"protocol: a message could not be understood ({type(error).__name__})"
+        finally:
+            trace.ended = self._clock()
+            if socket:
+                await hang_up(socket)
+
+    async def _converse(self, socket: ClientConnection, seconds: float) -> None:
+        speaking, listening = (
+            asyncio.create_task(self._speak(socket, seconds)),
+            asyncio.create_task(self._listen(socket)),
+        )
+        try:
+            await asyncio.wait([speaking, listening], return_when=asyncio.FIRST_COMPLETED)
+            if listening.done():
+                listening.result()
+            if not speaking.done():
+                raise DuplexError("dropped", "the server ended the call early")
+            speaking.result()
+            if self._trace.continuous:
+                if self._dialect.farewell:
+                    await socket.send(self._dialect.farewell)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(listening, TAIL_S)
+        finally:
+            speaking.cancel()
+            listening.cancel()
+            await asyncio.gather(speaking, listening, return_exceptions=True)
+
+    async def _listen(self, socket: ClientConnection) -> None:
+        while not self._dialect.done:
+            self._dialect.take(await socket.recv(), self._clock())
+
+    async def _speak(self, socket: ClientConnection, seconds: float) -> None:
+        trace, scenario = self._trace, self._scenario
+        assert trace.ready is not None
+        frames, due = scenario.script(Actor(trace, self._load.speech, self._rng)), trace.ready
+        blocked = 0.0
+        for count in range(1, max(1, round(seconds / FRAME_S)) + 1):
+            spoken = count * FRAME_S
+            stalled = max(0, scenario.stall_s - spoken % STALL_EVERY_S) if spoken >= STALL_EVERY_S else 0
+            due = max(due, trace.ready + spoken + stalled + self._rng.uniform(0, scenario.jitter_s))
+            await asyncio.sleep(due - self._clock())
+            trace.lateness.append(max(0, self._clock() - due - blocked))
+            data = self._dialect.encode(next(frames))
+            trace.sent.append(due)
+            before = self._clock()
+            await socket.send(data)
+            # Time spent on a socket that the server is not reading is its delay, and not the harness's.
+            blocked = max(0, blocked - FRAME_S) + (waited if (waited := self._clock() - before) > FRAME_S else 0)

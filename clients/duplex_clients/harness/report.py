@@ -1,0 +1,118 @@
+"""Results as one HTML page, with its charts drawn in SVG and no script."""
+
+import math
+from collections.abc import Sequence
+from html import escape
+
+from duplex_clients.harness.results import MEASURES, Results
+from duplex_clients.harness.text import findings, headline, rows
+
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 460, 230, 46, 14, 12, 40
+STYLE = """
+:root { color-scheme: light dark; --a: #0f8f86; --b: #7160e8; --bad: #d4453b; --line: #8884; }
+body { max-width: 960px; margin: 32px auto; padding: 0 16px; font: 15px/1.5 system-ui, sans-serif; }
+h1 { margin: 0; } h2 { margin: 24px 0 4px; font-size: 16px; } p, li { margin: 4px 0; overflow-wrap: anywhere; }
+.pass { color: var(--a); } .fail, .invalid { color: var(--bad); } small { opacity: .75; }
+table { width: 100%; margin: 16px 0; border-collapse: collapse; font-variant-numeric: tabular-nums; }
+td, th { padding: 4px 8px; border-bottom: 1px solid var(--line); text-align: right; }
+:is(td, th):first-child { text-align: left; white-space: pre-wrap; }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(420px, 100%), 1fr)); column-gap: 32px; }
+svg { width: 100%; } text { fill: currentColor; font-size: 11px; } line { stroke: var(--line); }
+polyline { fill: none; stroke: currentColor; stroke-width: 2; } circle, rect { fill: currentColor; }
+.s0 { color: var(--a); } .s1 { color: var(--b); }
+"""
+
+Points = Sequence[tuple[float, float]]
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Round numbers that cover the range."""
+    rough = max(high - low, 1) / 4
+    power = 10 ** math.floor(math.log10(rough))
+    step = max(1, next(size * power for size in (1, 2, 5, 10) if size * power >= rough))
+    return [
+        i * step for i in range(math.floor(low / step), max(math.ceil(high / step), math.floor(low / step) + 1) + 1)
+    ]
+
+
+def _chart(title: str, x_label: str, series: dict[str, Points]) -> str:
+    everything = [point for points in series.values() for point in points]
+    if not everything:
+        return ""
+    xs, ys = (_ticks(min(0, *values), max(values)) for values in zip(*everything, strict=True))
+
+    def x(value: float) -> float:
+        return round(LEFT + (value - xs[0]) / (xs[-1] - xs[0]) * (WIDTH - LEFT - RIGHT), 1)
+
+    def y(value: float) -> float:
+        return round(HEIGHT - BOTTOM - (value - ys[0]) / (ys[-1] - ys[0]) * (HEIGHT - TOP - BOTTOM), 1)
+
+    parts = [f'<text x="{(WIDTH + LEFT) / 2}" y="{HEIGHT - 6}" text-anchor="middle">{x_label}</text>']
+    parts += [f'<text x="{x(t)}" y="{HEIGHT - BOTTOM + 16}" text-anchor="middle">{t:g}</text>' for t in xs]
+    for tick in ys:
+        parts.append(f'<line x1="{LEFT}" x2="{WIDTH - RIGHT}" y1="{y(tick)}" y2="{y(tick)}"/>')
+        parts.append(f'<text x="{LEFT - 6}" y="{y(tick) + 4}" text-anchor="end">{tick:g}</text>')
+    for i, points in enumerate(series.values()):
+        parts.append(f'<polyline class="s{i}" points="{" ".join(f"{x(a)},{y(b)}" for a, b in points)}"/>')
+        parts += [f'<circle class="s{i}" cx="{x(a)}" cy="{y(b)}" r="3"/>' for a, b in points if len(points) < 25]
+    legend = " ".join(f'<small class="s{i}">● {name}</small>' for i, name in enumerate(series) if name)
+    return f'<div><h2>{title} {legend}</h2><svg viewBox="0 0 {WIDTH} {HEIGHT}">{"".join(parts)}</svg></div>'
+
+
+def _timeline(timeline: Results) -> str:
+    width, seconds = 2 * WIDTH, max(timeline["seconds"], 1)
+
+    def x(at: float) -> float:
+        return round(60 + at / seconds * (width - 80), 1)
+
+    parts = []
+    for lane, (name, spans) in enumerate((("Caller", timeline["user"]), ("Agent", timeline["agent"]))):
+        parts.append(f'<text x="0" y="{32 + 44 * lane}">{name}</text>')
+        parts += [
+            f'<rect class="s{lane}" x="{x(start)}" y="{16 + 44 * lane}" width="{max(1, x(end) - x(start)):.1f}" '
+            f'height="24" rx="3" opacity=".75"><title>{start:.2f} to {end:.2f} s {" ".join(purpose)}</title></rect>'
+            for start, end, *purpose in spans
+        ]
+    for at, kind in timeline["events"]:
+        lane = int(not kind.startswith(("user", "back")))
+        parts.append(
+            f'<rect class="{"fail" if kind == "interrupted" else ""}" x="{x(at) + 2 * (kind == "interrupted")}" '
+            f'y="{10 + 44 * lane}" width="2" height="36"><title>{escape(kind)} at {at:.2f} s</title></rect>'
+        )
+    parts += [
+        f'<text x="{x(t)}" y="112" text-anchor="middle">{t:g} s</text>' for t in _ticks(0, seconds) if t <= seconds
+    ]
+    key = "Bars are sound, as spoken and as played. Lines show when turn events arrived; red is an interruption."
+    return f'<h2>The first call</h2><small>{key}</small><svg viewBox="0 0 {width} 120">{"".join(parts)}</svg>'
+
+
+def render(results: Results) -> str:
+    charts, verdict, machine = results["charts"], results["verdict"], results["machine"]
+    name = MEASURES[charts["measure"]]
+
+    def spread(key: str) -> dict[str, Points]:
+        return {statistic: [(at, each[statistic]) for at, each in charts[key]] for statistic in ("p50", "p99")}
+
+    drawn = [_chart(f"{name} over time, ms", "seconds", spread("over_time"))]
+    drawn.append(_chart(f"{name} by callers, ms", "callers", spread("by_callers")))
+    for key in ("frame_latency_ms", "reply_ms", "stop_ms", "ready_ms"):
+        drawn.append(
+            _chart(f"{MEASURES[key]}, ms", "percentile", {"": list(enumerate(charts["percentiles"].get(key, [])))})
+        )
+    header, *body = rows(results)
+    table = "".join(f"<th>{cell}</th>" for cell in header)
+    table += "".join("<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) for row in body)
+    about = f"{results['finished_at']} · playout buffer {results['settings']['playout_ms']:g} ms · "
+    about += f"Duplex {results['duplex_version']} on {machine['platform']}, {machine['cores']} cores"
+    return f"""<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Latency report</title><style>{STYLE}</style>
+<h1>Latency report: <span class="{verdict}">{verdict}</span></h1>
+<p>{escape(headline(results))}<br><small>{escape(about)}</small></p>
+<ul>{"".join(f'<li class="fail">{escape(reason)}</li>' for reason in results["reasons"])}
+{"".join(f"<li>{escape(line)}</li>" for line in findings(results))}</ul>
+<table><tr>{table}</table>
+{_timeline(charts["timeline"])}
+<div class="charts">{"".join(drawn)}</div>
+</html>
+"""

@@ -1,0 +1,123 @@
+"""What callers do. A script yields input frames, and may look at what its call has heard so far."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from duplex.errors import DuplexError
+from duplex.frames import FRAME_S, FRAME_SAMPLES, SAMPLE_RATE, SILENT_FRAME, Pcm
+from duplex.streaming.files import AudioFile
+from duplex_clients.harness.trace import Mark, Purpose, Trace, sound_in
+
+REPLY_WAIT_S = 10.0
+ANSWER_WAIT_S = 20.0  # for an agent that never stops
+ANSWER_OVER_S = 1.2
+PAUSE_S = 0.3
+MOST_RECORDING_S = 120
+
+Frames = Iterator[Pcm]
+
+
+class Speech:
+    def __init__(self, recordings: Sequence[Path] = ()) -> None:
+        folder = Path(__file__).with_name("speech")
+        self.questions = [_trimmed(path) for path in recordings or sorted(folder.glob("question-*"))]
+        self.halves = _trimmed(folder / "first-half.flac"), _trimmed(folder / "second-half.flac")
+        self.interruption, self.backchannel = (
+            _trimmed(folder / f"{name}.flac") for name in ("interruption", "backchannel")
+        )
+
+
+def _trimmed(path: Path) -> Pcm:
+    pcm = AudioFile(path).read(MOST_RECORDING_S)
+    if not (sound := sound_in(pcm)):
+        raise DuplexError("invalid_audio", f"{path} is silent.")
+    return pcm[round(sound[0] * SAMPLE_RATE) : round(sound[1] * SAMPLE_RATE)]
+
+
+class Actor:
+    """One caller. Its time is that of its audio, so it keeps its pace whatever the server does."""
+
+    def __init__(self, trace: Trace, speech: Speech, rng: random.Random) -> None:
+        self._trace, self._speech, self._rng = trace, speech, rng
+
+    @property
+    def _now(self) -> float:
+        return (self._trace.ready or 0) + len(self._trace.sent) * FRAME_S
+
+    def _say(self, pcm: Pcm, purpose: Purpose) -> Frames:
+        self._trace.marks.append(Mark(purpose, self._now, self._now + len(pcm) / SAMPLE_RATE))
+        yield from np.pad(pcm, (0, -len(pcm) % FRAME_SAMPLES)).reshape(-1, FRAME_SAMPLES)
+
+    def _wait(self, seconds: float, until: Callable[[], bool] = lambda: False) -> Frames:
+        for _ in range(round(seconds / FRAME_S)):
+            if until():
+                return
+            yield SILENT_FRAME
+
+    def _ask(self) -> Frames:
+        yield from self._wait(self._rng.uniform(0.4, 1))
+        yield from self._say(self._rng.choice(self._speech.questions), "question")
+
+    def _await_reply(self) -> Frames:
+        asked = self._now
+        yield from self._wait(REPLY_WAIT_S, until=lambda: self._trace.last_sound > asked)
+
+    def _hear_out(self) -> Frames:
+        yield from self._wait(ANSWER_WAIT_S, until=lambda: self._now - self._trace.last_sound > ANSWER_OVER_S)
+
+    def steady(self) -> Frames:
+        """Speaks half of the time, without listening."""
+        for question in itertools.cycle(self._speech.questions):
+            yield from self._wait(len(question) / SAMPLE_RATE)
+            yield from self._say(question, "question")
+
+    def turns(self) -> Frames:
+        while True:
+            yield from itertools.chain(self._ask(), self._await_reply(), self._hear_out())
+
+    def pause(self) -> Frames:
+        first, second = self._speech.halves
+        while True:
+            yield from self._wait(0.5)
+            yield from self._say(first, "fragment")
+            yield from self._wait(PAUSE_S - (-len(first) % FRAME_SAMPLES) / SAMPLE_RATE)
+            yield from itertools.chain(self._say(second, "question"), self._await_reply(), self._hear_out())
+
+    def barge_in(self) -> Frames:
+        while True:
+            yield from itertools.chain(self._ask(), self._await_reply(), self._wait(0.5))
+            yield from self._say(self._speech.interruption, "interruption")
+            yield from itertools.chain(self._await_reply(), self._hear_out())
+
+    def backchannel(self) -> Frames:
+        while True:
+            yield from itertools.chain(self._ask(), self._await_reply(), self._wait(0.5))
+            yield from itertools.chain(self._say(self._speech.backchannel, "backchannel"), self._hear_out())
+
+
+@dataclass(frozen=True)
+class Scenario:
+    script: Callable[[Actor], Frames]
+    takes_turns: bool = False
+    duration_s: float = 30
+    jitter_s: float = 0  # each packet is held up by as much as this
+    stall_s: float = 0  # and every 5 s, all of them for this long
+    call_s: tuple[float, float] | None = None  # callers hang up after a time in this range, and others ring
+
+
+SCENARIOS = {
+    "steady": Scenario(Actor.steady),
+    "turns": Scenario(Actor.turns, takes_turns=True),
+    "pause": Scenario(Actor.pause, takes_turns=True),
+    "barge-in": Scenario(Actor.barge_in, takes_turns=True),
+    "backchannel": Scenario(Actor.backchannel, takes_turns=True),
+    "jitter": Scenario(Actor.steady, jitter_s=0.06),
+    "bursts": Scenario(Actor.steady, stall_s=1),
+    "churn": Scenario(Actor.steady, call_s=(3, 8)),
+    "long": Scenario(Actor.steady, duration_s=300),  # past the model's window of four minutes
+}
