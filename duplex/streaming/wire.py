@@ -41,7 +41,7 @@ def parse(text: str | bytes) -> dict[str, Any]:
     return message
 
 
-def message(kind: str, **fields: Any) -> str:
+def message(kind: str, /, **fields: Any) -> str:
     return json.dumps({"type": kind, **fields})
 
 

@@ -1,7 +1,6 @@
 """Callers on the wall clock. The loop is open: a slow server does not slow them."""
 
 import asyncio
-import contextlib
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -52,13 +51,10 @@ async def run_load(load: Load, progress: Callable[[list[Trace]], None] = lambda 
             if trace.failure:
                 return
 
-    callers = asyncio.gather(*map(caller, range(load.sessions)))
-    try:
-        while not (await asyncio.wait([callers], timeout=0.5))[0]:
+    async with asyncio.TaskGroup() as group:
+        callers = [group.create_task(caller(number)) for number in range(load.sessions)]
+        while (await asyncio.wait(callers, timeout=0.5))[1]:
             progress(traces)
-        await callers
-    finally:
-        callers.cancel()
     return traces
 
 
@@ -111,8 +107,8 @@ class Call:
             if self._trace.continuous:
                 if self._dialect.farewell:
                     await socket.send(self._dialect.farewell)
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(listening, TAIL_S)
+                if (await asyncio.wait([listening], timeout=TAIL_S))[0]:
+                    listening.result()
         finally:
             speaking.cancel()
             listening.cancel()

@@ -48,11 +48,11 @@ def play(trace: Trace, buffer_s: float) -> tuple[list[Interval], int]:
     sounds: list[Interval] = []
     playhead, turn_id, underruns = -math.inf, None, 0
     for output in trace.outputs:
-        if trace.continuous and not (trace.sent and output.arrived >= trace.sent[0]):
+        if not trace.sent or (output.turn_id is None and output.arrived < trace.sent[0]):
             continue  # a server's opening frame needs no input, and says nothing about its pace
         begins = playhead == -math.inf or (not trace.continuous and output.turn_id != turn_id)
         if begins or output.arrived > playhead + 1e-6:
-            underruns += not begins
+            underruns += not begins and playhead <= trace.sent[-1]  # after that, the caller has hung up
             cut_short = turn_id in cuts and begins
             playhead = max(-math.inf if cut_short else playhead, output.arrived + buffer_s)
         turn_id = output.turn_id

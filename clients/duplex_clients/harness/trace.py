@@ -27,7 +27,7 @@ class Output(NamedTuple):
     seconds: float
     sound: tuple[float, float] | None  # from its first audible moment to its last, in seconds from its start
     turn_id: int | None = None
-    index: int | None = None  # the rest is for /v1/duplex
+    number: int | None = None  # the rest is for /v1/duplex
     input_index: int | None = None
     queue_ms: float | None = None
     compute_ms: float | None = None

@@ -25,8 +25,8 @@ def faults(trace: Trace, scenario: Scenario) -> set[str]:
 
 
 def _frame_faults(trace: Trace, scenario: Scenario) -> Iterator[str]:
-    numbered = [output for output in trace.outputs if output.index is not None]
-    indexes = [output.index or 0 for output in numbered]
+    numbered = [output for output in trace.outputs if output.number is not None]
+    indexes = [output.number or 0 for output in numbered]
     if len(set(indexes)) < len(indexes):
         yield "repeated: an output frame came twice"
     elif indexes != sorted(indexes):
@@ -74,7 +74,7 @@ def _boundary_faults(trace: Trace) -> Iterator[str]:
 
     for at, output in enumerate(trace.outputs):
         if output.turn_id is None:
-            outside = output.index is not None and not trace.continuous
+            outside = output.number is not None and not trace.continuous
         else:
             outside = at not in range(*agent_turns.get(output.turn_id, [0, 0]))
         if outside:

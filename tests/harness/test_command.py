@@ -1,0 +1,75 @@
+"""`duplex bench` against the real server. Speed is the machine's, so only what does not depend on it is asserted."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from duplex import DuplexError
+from duplex.model.base import Output
+from duplex_clients.cli.main import main
+from duplex_clients.harness.load import Load
+from duplex_clients.harness.report import render
+from duplex_clients.harness.results import judge, read_results, regressions
+from duplex_clients.harness.text import for_terminal
+from duplex_clients.harness.validation import determinism
+from tests.support.chromium import browsing
+from tests.support.scripted import ScriptedModel
+from tests.support.server import serving
+
+STORED = Path(__file__).parents[1] / "data" / "results-v1.json"
+
+
+@pytest.mark.parametrize("route", ["", "/api/chat", "/v1/realtime"])
+def test_it_writes_json_and_a_report_and_exits_by_its_verdict(route, tmp_path, capsys):
+    files = ["--json", str(tmp_path / "r.json"), "--report", str(tmp_path / "r.html"), "--baseline", str(STORED)]
+    with serving(ScriptedModel(), api_keys=("hush",)) as server:
+        flags = ["--api-key=hush", "--sessions=2", "--duration=1", "--max-ready-p99-ms=0", "--no-determinism"]
+        status = main(["bench", f"{server.url}{route}?note=hush", *flags, *files])
+    results = read_results(tmp_path / "r.json")
+    assert status == {"fail": 1, "invalid": 3}[results["verdict"]]
+    assert results["ready_ms"]["samples"] == 2 and "ready_ms.p99 is" in capsys.readouterr().out
+    assert set(json.loads(STORED.read_text())) <= set(results)
+    assert "hush" not in (tmp_path / "r.json").read_text() + (tmp_path / "r.html").read_text()
+
+
+def test_a_server_that_is_not_there_is_a_failed_run(capsys):
+    with serving(ScriptedModel()) as server:
+        pass
+    assert main(["bench", server.url, "--duration=1"]) == 1
+    assert "Cannot connect" in capsys.readouterr().out
+
+
+async def test_a_greedy_call_repeats_under_load(tiny):
+    with serving(tiny) as server:
+        repeat = await determinism(Load(server.url), {"precision": "float32"})
+    assert repeat["required"] and repeat["agreeing_frames"] == repeat["frames"] > 40
+
+
+async def test_a_model_that_depends_on_its_company_fails_in_float32_only():
+    model = ScriptedModel()
+    step = model.step
+    model.step = lambda rows: [Output(out.pcm + 0.002 * len(model.streams)) for out in step(rows)]
+    with serving(model) as server:
+        repeat = await determinism(Load(server.url), {"precision": "float32"})
+    assert judge({**read_results(STORED), "determinism": repeat}, {})["verdict"] == "fail"
+    assert judge({**read_results(STORED), "determinism": {**repeat, "required": False}}, {})["verdict"] == "pass"
+
+
+def test_results_of_version_1_open_and_compare(tmp_path):
+    old = read_results(STORED)
+    assert "End of speech to reply" in for_terminal(old) and not regressions(old, old)
+    slower = {**old, "reply_ms": {**old["reply_ms"], "p50": old["reply_ms"]["p50"] * 2}, "underruns": 9}
+    assert [line.split()[0] for line in regressions(slower, old)] == ["reply_ms.p50", "underruns"]
+    for content, said in (('{"schema_version": 2}', "later version"), ("[1", "not a file that")):
+        (tmp_path / "other.json").write_text(content)
+        with pytest.raises(DuplexError, match=said):
+            read_results(tmp_path / "other.json")
+
+
+async def test_the_report_stands_alone_in_a_browser(tmp_path):
+    (tmp_path / "report.html").write_text(render(read_results(STORED)), "utf-8")
+    async with browsing(viewport={"width": 700, "height": 900}) as page:
+        await page.goto((tmp_path / "report.html").as_uri())
+        assert await page.locator("svg").count() == 7
+        assert await page.evaluate("document.documentElement.scrollWidth") == 700
