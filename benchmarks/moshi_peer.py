@@ -3,9 +3,12 @@
 `python -m benchmarks.moshi_peer MODEL PORT` runs its own server on them.
 """
 
+import contextlib
 import copy
+import importlib.util
 import os
 import sys
+from unittest import mock
 
 import torch
 
@@ -58,12 +61,17 @@ def age(transformer, frames):
 def serve(name, port):
     import sentencepiece
     from aiohttp import web
-    from moshi.server import ServerState
+
+    # Importing moshi.server also runs its command line, which would download weights. Stop it there.
+    server = importlib.util.module_from_spec(spec := importlib.util.find_spec("moshi.server"))
+    sys.modules[spec.name] = server
+    with mock.patch("argparse.ArgumentParser", side_effect=SystemExit), contextlib.suppress(SystemExit):
+        spec.loader.exec_module(server)
 
     torch.cuda.synchronize = lambda: None  # its warm-up calls this even on a CPU
     tokenizer = sentencepiece.SentencePieceProcessor(str(TOKENIZER))
     geometry = GEOMETRIES[name]
-    state = ServerState("moshi", moshi_mimi(geometry.mimi), tokenizer, moshi_lm(geometry), 1.0, "cpu")
+    state = server.ServerState("moshi", moshi_mimi(geometry.mimi), tokenizer, moshi_lm(geometry), 1.0, "cpu")
     state.warmup()
     app = web.Application()
     app.router.add_get("/api/chat", state.handle_chat)

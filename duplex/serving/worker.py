@@ -14,6 +14,7 @@ from duplex.scheduler.scheduler import Scheduler
 from duplex.serving.call import Call
 from duplex.serving.line import Line
 from duplex.serving.stats import Stats
+from duplex.streaming.buffers import gathered_wakeups
 from duplex.turns.detect import Detector
 
 DETECT_ROUNDS = 16  # frames of one call that a pass listens to, so that a burst cannot hold up the others
@@ -38,9 +39,12 @@ class Worker:
         self._admit()
         self._listen()
         now = self.clock()
-        for call in self.calls.values():
-            with self._contained(call):
-                call.decide(now)
+        with gathered_wakeups():
+            for call in self.calls.values():
+                try:
+                    call.decide(now)
+                except Exception:
+                    self._fail(call)
         self._retire()
         waiting = sum(job.reserved is None for job in self.calls)
         plan = self.scheduler.plan(now)
@@ -94,7 +98,7 @@ class Worker:
         if not jobs:
             return
         calls, started = [self.calls[job] for job in jobs], self.clock()
-        with self._contained(*calls):
+        with self._contained(*calls), gathered_wakeups():
             with self._timed("step", self.scheduler.step_units(jobs)):
                 outputs = self.model.step([call.row() for call in calls])
             now = self.clock()
@@ -134,15 +138,16 @@ class Worker:
 
     @contextlib.contextmanager
     def _contained(self, *calls: Call) -> Iterator[None]:
-        """A failure ends the calls that the work was for, and no others."""
         try:
             yield
         except Exception:
-            log.exception("A failure ended these sessions: %s", ", ".join(call.line.id for call in calls))
-            for call in calls:
-                call.line.close(
-                    DuplexError("internal_error", f"Session {call.line.id} failed. The engine's log says why.")
-                )
+            self._fail(*calls)
+
+    def _fail(self, *calls: Call) -> None:
+        """A failure ends the calls that the work was for, and no others."""
+        log.exception("A failure ended these sessions: %s", ", ".join(call.line.id for call in calls))
+        for call in calls:
+            call.line.close(DuplexError("internal_error", f"Session {call.line.id} failed. The engine's log says why."))
 
     def close_all(self, error: DuplexError) -> None:
         for line in [*self.arrivals.copy(), *(call.line for call in list(self.calls.values()))]:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from duplex.errors import DuplexError
@@ -39,14 +39,40 @@ class Signal:
 
     def notify(self) -> None:
         while self._waiters:
-            with contextlib.suppress(KeyError, RuntimeError):  # the waiter has just left, or its loop has closed
+            try:
                 waiter = self._waiters.pop()
-                waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+            except KeyError:  # it has just left
+                return
+            gathered = getattr(_this_thread, "gathered", None)
+            _wake_soon([waiter]) if gathered is None else gathered.append(waiter)
 
 
-def _wake(waiter: "asyncio.Future[None]") -> None:
-    if not waiter.done():
-        waiter.set_result(None)
+_this_thread = threading.local()
+
+
+@contextlib.contextmanager
+def gathered_wakeups() -> Iterator[None]:
+    """Wake waiters at the end, together. Waking a loop for each would hand it the GIL for each."""
+    waiters: list[asyncio.Future[None]] = []
+    _this_thread.gathered = waiters
+    try:
+        yield
+    finally:
+        _this_thread.gathered = None
+        _wake_soon(waiters)
+
+
+def _wake_soon(waiters: list[asyncio.Future[None]]) -> None:
+    for loop in {waiter.get_loop() for waiter in waiters}:
+        own = [waiter for waiter in waiters if waiter.get_loop() is loop]
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            _wake(own) if loop is asyncio._get_running_loop() else loop.call_soon_threadsafe(_wake, own)
+
+
+def _wake(waiters: list[asyncio.Future[None]]) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(None)
 
 
 class Inbox(Generic[T]):

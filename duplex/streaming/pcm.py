@@ -40,7 +40,7 @@ def as_mono(samples: Any) -> Pcm:
 
 
 def to_int16(pcm: Pcm) -> bytes:
-    return (pcm * 32768).round().clip(-32768, 32767).astype("<i2").tobytes()
+    return np.rint(np.minimum(np.maximum(pcm * 32768, -32768), 32767)).astype("<i2").tobytes()
 
 
 def faded(pcm: Pcm, before: float, after: float) -> Pcm:

@@ -8,6 +8,8 @@ from duplex.frames import Pcm, level
 
 HISTORY_FRAMES = 10  # echo may be up to about 700 ms late
 DECIMATION = 6
+FFT_SIZE = 4096  # holds the decimated history with a frame of padding at each end
+ROUNDING = 1e-5
 LOUDEST_ECHO = 0.5  # of the agent's recent level
 FAINT = 0.03  # below this share of it, anything is taken for echo
 ALIKE = 0.6  # normalised correlation
@@ -34,8 +36,9 @@ class EchoGate:
         played = np.pad(_decimate(np.concatenate([pcm for pcm, _ in self._played])), len(frame))
         energies = np.concatenate([[0], np.cumsum(np.square(played, dtype=np.float64))])
         norms = np.sqrt((energies[len(frame) :] - energies[: -len(frame)]) * frame.dot(frame))
-        return bool((np.abs(np.correlate(played, frame)) > ALIKE * norms + 1e-9).any())
+        likeness = np.fft.irfft(np.fft.rfft(played, FFT_SIZE) * np.fft.rfft(frame, FFT_SIZE).conj())[: len(norms)]
+        return bool((np.abs(likeness) > ALIKE * norms + ROUNDING * norms.max()).any())
 
 
 def _decimate(pcm: Pcm) -> Pcm:
-    return np.asarray(pcm.reshape(-1, DECIMATION).mean(1))
+    return pcm.reshape(-1, DECIMATION) @ np.full(DECIMATION, 1 / DECIMATION, np.float32)

@@ -66,6 +66,7 @@ class NativeCall:
 
     def __init__(self, peer: Peer, link: LocalLink, encoding: str, resume_s: float) -> None:
         self._peer, self._link, self._encoding, self._resume_s = peer, link, encoding, resume_s
+        self._bytes_per_s = wire.sample_bytes(encoding) * link.options.input_rate
         self._received = self._sent = 0
         self._kept: deque[str | bytes] = deque(maxlen=KEPT_MESSAGES if resume_s else 0)  # the latest that were sent
         self._handling: asyncio.Future[None] | None = None
@@ -151,11 +152,13 @@ class NativeCall:
         messages, seconds = 0, 0.0
         while True:
             data = await self._peer.receive()
-            if isinstance(data, bytes):
-                seconds += len(data) / wire.sample_bytes(self._encoding) / self._link.options.input_rate
-            # Shielded, so that a drop cannot leave a message half taken.
-            self._handling = asyncio.ensure_future(self._handle(data))
-            await asyncio.shield(self._handling)
+            length_s = len(data) / self._bytes_per_s if isinstance(data, bytes) else 0
+            seconds += length_s
+            if 0 < length_s <= 1 and len(self._link.line.inbox) < INBOX_ITEMS:
+                await self._handle(data)  # there is room for it, so this does not wait
+            else:  # shielded, so that a drop cannot leave a message half taken
+                self._handling = asyncio.ensure_future(self._handle(data))
+                await asyncio.shield(self._handling)
             messages += 1
             if messages >= wire.ACK_MESSAGES or seconds >= wire.ACK_SECONDS:
                 messages, seconds = 0, 0.0

@@ -34,12 +34,14 @@ class Peer:
     def __init__(self, socket: WebSocket, idle_s: float) -> None:
         self.socket = socket
         self.realtime = True  # a caller who is not may send as fast as it likes, and is slowed instead of refused
-        self._idle_s = idle_s
+        self._idle_s, self._count = idle_s, 0
         self._messages, self._bytes = Allowance(MESSAGES_PER_S, MESSAGE_BURST), Allowance(BYTES_PER_S, BYTE_BURST)
         self._active_at = time.monotonic()
 
     async def receive(self) -> str | bytes:
-        await asyncio.sleep(0)  # messages that are already here must not keep other calls waiting
+        self._count += 1
+        if self._count % 8 == 0:
+            await asyncio.sleep(0)  # messages that are already here must not keep other calls waiting
         message = await self.socket.receive()
         if message["type"] == "websocket.disconnect":
             raise WebSocketDisconnect(message.get("code", 1006))

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from duplex import DuplexError
 from duplex.frames import FRAME_S
+from duplex_clients.cli.loop import run_fast
 from duplex_clients.cli.recordings import replacing
 from duplex_clients.cli.values import not_negative, positive
 from duplex_clients.harness.capacity import find_capacity
@@ -93,7 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
         as_json, as_html = (
             path and files.enter_context(replacing(path)) for path in (arguments.json, arguments.report)
         )
-        results = asyncio.run(_measure(load, limits, arguments.find_capacity, not arguments.no_determinism))
+        results = run_fast(_measure(load, limits, arguments.find_capacity, not arguments.no_determinism))
         if baseline:
             results["regressions"] = regressions(results, baseline)
             results["same_settings_as_baseline"] = results["settings"] == baseline.get("settings")

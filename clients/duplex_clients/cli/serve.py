@@ -1,7 +1,7 @@
 """Serve a model over WebSockets."""
 
 import argparse
-import asyncio
+import gc
 import logging
 import sys
 from pathlib import Path
@@ -12,6 +12,7 @@ from duplex.serving.runtime import Runtime
 from duplex_clients.browser import DEMO
 from duplex_clients.cli.engine_flags import add_engine_arguments, engine_settings
 from duplex_clients.cli.logs import configure_logs
+from duplex_clients.cli.loop import run_fast
 from duplex_clients.cli.values import positive
 from duplex_server.settings import Settings
 
@@ -84,5 +85,6 @@ def run(arguments: argparse.Namespace) -> int:
             finally:
                 await runtime.stop()
 
-        asyncio.run(serve())
+        gc.freeze()  # a full collection over torch's modules takes longer than a frame
+        run_fast(serve())
     return 0

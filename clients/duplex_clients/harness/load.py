@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,8 +36,14 @@ class Load:
     api_key: str | None = field(default=None, repr=False)
 
 
+def _clock() -> Callable[[], float]:
+    """The loop's own, unless it is uvloop's, which stands still while callbacks run and would flatter the server."""
+    loop = asyncio.get_running_loop()
+    return loop.time if isinstance(loop, asyncio.BaseEventLoop) else time.monotonic
+
+
 async def run_load(load: Load, progress: Callable[[list[Trace]], None] = lambda traces: None) -> list[Trace]:
-    scenario, loop = SCENARIOS[load.scenario], asyncio.get_running_loop()
+    scenario, clock = SCENARIOS[load.scenario], _clock()
     traces: list[Trace] = []
 
     async def caller(number: int) -> None:
@@ -45,7 +52,7 @@ async def run_load(load: Load, progress: Callable[[list[Trace]], None] = lambda 
         while left > 0:
             seconds = rng.uniform(*scenario.call_s) if scenario.call_s else left
             seconds = left if left - seconds < 1 else seconds
-            traces.append(trace := Trace(dialled=loop.time()))
+            traces.append(trace := Trace(dialled=clock()))
             await Call(load, scenario, trace, rng).run(seconds)
             left -= seconds
             if trace.failure:
@@ -64,7 +71,7 @@ class Call:
         defaults = {"mode": "turn"} if scenario.takes_turns else {}
         barge_in = {"barge_in": True} if scenario.takes_turns else {}
         self._dialect: Dialect = dialect_for(load.url)(trace, {**defaults, **barge_in, **load.options})
-        self._clock = asyncio.get_running_loop().time
+        self._clock = _clock()
 
     async def run(self, seconds: float) -> None:
         trace, dialect, socket = self._trace, self._dialect, None
