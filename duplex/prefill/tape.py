@@ -31,7 +31,7 @@ class Tape:
     def restart(self, persona: Persona, forget: int = 0) -> None:
         for _ in range(min(forget, len(self._recent))):
             self._recent.pop()
-        recent = np.array(self._recent, np.int64).reshape(-1, STREAMS)
+        recent = self.recent
         room = max(0, self._context - len(persona.frames))
         self._previous = self._initial
         self._unread = np.concatenate([persona.frames, recent[max(0, len(recent) - room) :]])
@@ -39,6 +39,11 @@ class Tape:
             self._unread[0] = self._initial
         else:
             self.pending = self._initial.copy()
+
+    @property
+    def recent(self) -> Tokens:
+        """The conversation's latest frames, without the persona."""
+        return np.array(self._recent, np.int64).reshape(-1, STREAMS)
 
     @property
     def unread(self) -> int:
@@ -59,8 +64,11 @@ class Tape:
         """Add frames of the user's with the agent held. The pending frame, not yet in the cache, is held too."""
         frames = held_frames(len(codes))
         frames[:, USER] = codes
+        self.append(frames)
+
+    def append(self, frames: Tokens) -> None:
         if self.at_first_frame:
-            frames[0] = self._initial
+            frames = np.concatenate([self._initial[None], frames[1:]])
         self._unread = np.concatenate([self._unread, frames])
         self._recent.extend(frames)
         self.elapsed += len(frames)

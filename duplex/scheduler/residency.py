@@ -34,7 +34,7 @@ class Residency:
     def grow(self, job: Job, count: int) -> None:
         """Give a resident job the pages for `count` more positions, and free those that have slid out of view."""
         pages = job.table.pages
-        vacated = self.slide(job) if job.table.missing(count) else []
+        vacated = self.slide(job) if job.table.room(len(pages)) < count else []
         for _ in range(job.table.missing(count)):
             pages.append(self._allocate(pages[-1] if pages else 0, *vacated))
 

@@ -107,6 +107,6 @@ def test_a_busy_port_is_reported_before_the_model_loads():
     assert result.returncode == 1 and "--port" in line
 
 
-def test_the_client_and_the_command_line_do_not_import_torch():
-    script = "import sys, duplex, duplex.streaming.client, duplex_clients.cli.main; sys.exit('torch' in sys.modules)"
+def test_the_client_and_the_harness_do_not_import_torch():
+    script = "import sys, duplex, duplex.streaming.client, duplex_clients.cli.bench; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

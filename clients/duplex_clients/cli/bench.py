@@ -1,4 +1,4 @@
-"""Measure a server's latency as its callers feel it."""
+"""`duplex bench`."""
 
 import argparse
 import asyncio

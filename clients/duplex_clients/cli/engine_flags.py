@@ -8,7 +8,7 @@ from typing import Any
 from duplex.config import EngineOptions
 
 
-def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     add = group.add_argument
     add("--model", "--hf-repo", help="a hub name, a folder, cascade, or seeded:tiny, seeded:small or seeded:7b")
@@ -29,6 +29,9 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         "--cpu-offload", action="store_true", help="accepted for NVIDIA's scripts; weights are never split over devices"
     )
 
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
     add = parser.add_argument_group("transcripts and answers").add_argument
     add("--transcriber", metavar="MODEL", help="a Whisper model, loaded at start (default: openai/whisper-base)")
     add("--llm-url", metavar="URL", help="answer through vLLM or another OpenAI-compatible server")
@@ -40,6 +43,6 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
 def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The engine options that were given."""
     if arguments.cpu_offload:
-        logging.getLogger("duplex").warning("--cpu-offload has no effect. If the GPU is too small, use --device cpu.")
+        logging.getLogger("duplex").warning("--cpu-offload has no effect. If the GPU is too small, use --int8-weights.")
     given = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(EngineOptions)}
     return {name: value for name, value in given.items() if value is not None}

@@ -1,4 +1,4 @@
-"""Run recordings through the engine, and write what the agent says."""
+"""`duplex run`."""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""Serve a model over WebSockets."""
+"""`duplex serve`."""
 
 import argparse
 import gc
@@ -14,7 +14,10 @@ from duplex_clients.cli.engine_flags import add_engine_arguments, engine_setting
 from duplex_clients.cli.logs import configure_logs
 from duplex_clients.cli.loop import run_fast
 from duplex_clients.cli.values import positive
+from duplex_server.access import is_loopback
+from duplex_server.serve import Server, bind
 from duplex_server.settings import Settings
+from duplex_server.tls import certificate_in
 
 log = logging.getLogger("duplex")
 
@@ -45,11 +48,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # Other commands run without the server's libraries.
-    from duplex_server.access import is_loopback
-    from duplex_server.serve import Server, bind
-    from duplex_server.tls import certificate_in
-
     configure_logs(arguments.log_format, arguments.log_level)
     options, keys = engine_options(engine_settings(arguments)), tuple(key.strip() for key in arguments.api_key or ())
     if not all(keys):

@@ -26,7 +26,7 @@ class Budget:
     dtype: torch.dtype
     cache_dtype: torch.dtype
     capacity: Capacity
-    weight_bytes: int
+    step_bytes: int  # the weights that each step reads: all but the embeddings
     page_bytes: int
 
 
@@ -90,4 +90,6 @@ def plan_budget(
     sessions = min(sessions, (spare + host_bytes) // call_bytes, (spare - window * page) // slot_bytes)
     pages = min((spare - sessions * slot_bytes) // page, sessions * window + PREFIX_PAGES)
     host_pages = min(host_bytes // page, max(0, sessions * window - pages + PAGE)) if pages < sessions * window else 0
-    return Budget(dtype, cache_dtype, Capacity(sessions, stack.context, pages, host_pages), weight_bytes, page)
+    embeddings = sum(stored.used_size for name, stored in lm_layout(geometry).items() if "emb." in name)
+    step_bytes = weight_bytes - embeddings * dtype.itemsize
+    return Budget(dtype, cache_dtype, Capacity(sessions, stack.context, pages, host_pages), step_bytes, page)

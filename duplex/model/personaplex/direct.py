@@ -42,7 +42,7 @@ class Direct:
 
     def next_span(self, call: DirectCall, most: int = MOST_UNITS) -> Span[PersonaPlexStream]:
         """As many of the call's unread frames as can go in one pass, with their pages in place."""
-        self.residency.publish_prefix(call.job)
+        self.residency.share_prefix(call.job, self.model.capacity.window)
         self.residency.slide(call.job)
         count = min(most, call.stream.unread, call.job.table.room(self.model.capacity.window))
         self.residency.grow(call.job, count)
@@ -52,6 +52,8 @@ class Direct:
         """Read all that these calls have waiting, packed together, at most `most` frames of each to a pass."""
         while spans := [self.next_span(call, most) for call in calls if call.stream.unread]:
             self.model.prefill(spans)
+            for call in calls:
+                self.residency.publish_prefix(call.job)
 
     def step(
         self, calls: Sequence[DirectCall], frames: Sequence[Pcm | None], directive: Directive = Directive.FREE
@@ -68,6 +70,7 @@ class Direct:
 
     def fill_with_noise(self) -> None:
         """Give every slot of the cache a finite value, so that calls can be `aged`."""
+        self.residency = Residency(self.model.capacity)  # no cached persona survives this
         for layer in self.model.memory.cache.layers:
             for tensor in layer:
                 if tensor is not None:

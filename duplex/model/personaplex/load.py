@@ -52,13 +52,14 @@ def load_personaplex(name: str, options: EngineOptions) -> PersonaPlex:
         memory = network.allocate(capacity.sessions, capacity.pages, capacity.host_pages, budget.cache_dtype)
         runner = Runner(network, memory, PLAIN if on_gpu else fast_kernels(device))
         model = PersonaPlex(name, network, memory, runner, capacity, tokenizer, voices, options.window == "pinned")
+        model.step_bytes, model.page_bytes = budget.step_bytes, budget.page_bytes
         eight_bit = [name for name in ("int8_cache", "int8_weights") if getattr(options, name)]
         precision = "+".join([str(budget.dtype).removeprefix("torch."), *eight_bit])
         model.info = dataclasses.replace(model.info, precision=precision)
         with model.on_device():
             if on_gpu:
                 adopt_fast_path(model, partial(fast_kernels, device), CudaGraphs())
-            model.costs = measure_costs(model, budget.page_bytes / budget.weight_bytes)
+            model.costs = measure_costs(model)
     except (torch.OutOfMemoryError, MemoryError):
         raise DuplexError(
             "out_of_memory", f"Memory ran out while loading {name}. Stop other programs on {device}, or lower cache_gb."

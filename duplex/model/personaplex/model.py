@@ -30,6 +30,9 @@ WARM_FRAMES = 4
 
 
 class PersonaPlex(Model[PersonaPlexStream]):
+    step_bytes: int  # of weights, that a step reads
+    page_bytes: int
+
     def __init__(
         self,
         name: str,

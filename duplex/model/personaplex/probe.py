@@ -88,8 +88,8 @@ def _fit(work: Callable[[int], object], most: int) -> Cost:
     return Cost(max(0, one - per_unit), per_unit)
 
 
-def measure_costs(model: PersonaPlex, page_share: float) -> Costs:
-    """Time each kind of work on the scratch page. `page_share` is a page's size over the weights'."""
+def measure_costs(model: PersonaPlex) -> Costs:
+    """Time each kind of work on the scratch page."""
     on_gpu = model.network.device.type == "cuda"
 
     def probe(frames: int) -> ProbeCall:
@@ -113,4 +113,5 @@ def measure_costs(model: PersonaPlex, page_share: float) -> Costs:
     longest = min(256 if on_gpu else 32, (window_pages(model.capacity.context) - 4) * PAGE)
     moves = _fit(move, 8) if model.capacity.host_pages else Cost(0, 0)
     # A step's fixed cost is reading the weights, which prices the pages that it reads too.
+    page_share = model.page_bytes / model.step_bytes
     return Costs(step, _fit(listen, 8), _fit(prefill, longest), moves, step.fixed * page_share / step.per_unit, on_gpu)

@@ -1,0 +1,33 @@
+"""`duplex check`."""
+
+import argparse
+import contextlib
+import json
+import os
+from pathlib import Path
+
+from duplex import DuplexError
+from duplex.config import engine_options
+from duplex.model.load import PERSONAPLEX
+from duplex.model.speaker.model import NAME as CASCADE
+from duplex_clients.cli.engine_flags import add_model_arguments, engine_settings
+from duplex_clients.cli.recordings import replacing
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the findings here")
+    add_model_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.model == CASCADE:
+        raise DuplexError("invalid_option", "The cascade has no fast path to check. Measure it with `duplex bench`.")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler announces itself
+    from duplex.check.report import check
+
+    with replacing(arguments.json) if arguments.json else contextlib.nullcontext() as file:
+        options = engine_options(engine_settings(arguments))
+        findings = check(arguments.model or PERSONAPLEX, options, lambda line: print(line, flush=True))
+        if file:
+            file.write(json.dumps({"schema_version": 1, **findings}, indent=2).encode())
+    return 0 if findings["passed"] else 1

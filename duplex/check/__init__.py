@@ -1,0 +1,1 @@
+"""`duplex check`: what a model does on this machine."""

@@ -1,0 +1,94 @@
+"""Step times, against what this machine's memory could deliver."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from duplex.cache.pages import PAGE, pages_for
+from duplex.frames import FRAME_S, SILENT_FRAME
+from duplex.model.personaplex.direct import Direct
+from duplex.prefill.columns import CARD, CODES
+from duplex.prefill.persona import Persona, voice_from_codes
+
+HALF_MINUTE = 375
+PERSONA_FRAMES = 250
+MOST_ROUNDS = 20
+
+
+class Timing(NamedTuple):
+    calls: int
+    frames: int
+    step_ms: float
+    floor_ms: float  # to read the weights and those calls' caches once
+
+
+def median_seconds(work: Callable[[], object]) -> float:
+    """`work` must return only when the device is done."""
+    work()
+    times: list[float] = []
+    while len(times) < 3 or (len(times) < MOST_ROUNDS and sum(times) < 1):
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def bandwidth(device: torch.device) -> float:
+    """Bytes a second, reading far more than any cache holds."""
+    data, passes = torch.ones(2**27, device=device), 16 if device.type == "cuda" else 1
+    return passes * data.nbytes / median_seconds(lambda: torch.stack([data.sum() for _ in range(passes)]).cpu())
+
+
+def time_steps(direct: Direct, bytes_per_s: float) -> Iterator[Timing]:
+    """Batches double until memory or real time runs out."""
+    model, capacity = direct.model, direct.model.capacity
+    for frames in dict.fromkeys((min(HALF_MINUTE, capacity.context), capacity.context)):
+        most = min(capacity.sessions, capacity.pages // min(capacity.window, pages_for(frames + MOST_ROUNDS) + 1))
+        for count in [*(2**power for power in range((most - 1).bit_length())), most]:
+            calls = direct.aged(count, frames)
+            seconds = median_seconds(lambda: direct.step(calls, [SILENT_FRAME] * len(calls)))  # noqa: B023
+            direct.close(*calls)
+            read = model.step_bytes + count * frames * model.page_bytes / PAGE
+            yield Timing(count, frames, seconds * 1000, read / bytes_per_s * 1000)
+            if seconds > FRAME_S:
+                break
+
+
+def time_persona(direct: Direct) -> float:
+    frames = min(PERSONA_FRAMES, direct.model.capacity.context // 2)
+    persona = Persona(voice_from_codes(np.random.default_rng(0).integers(0, CARD, (frames, CODES))).frames)
+
+    def connect() -> None:
+        call = direct.open(persona, mode="turn")  # it has no prefix keys, so nothing is cached
+        direct.prefill([call])
+        direct.close(call)
+
+    return median_seconds(connect) * 1000
+
+
+def count_step(direct: Direct) -> dict[str, int]:
+    """What one step asks of a GPU. On a CPU, where nothing is launched, its operators."""
+    calls, on_gpu = direct.aged(1, PAGE), direct.model.network.device.type == "cuda"
+    counts = {}
+    if on_gpu:
+        with warnings.catch_warnings(record=True) as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            warnings.simplefilter("always")
+            caught.clear()
+            direct.step(calls, [SILENT_FRAME])
+            counts["host_synchronisations"] = sum("synchroniz" in str(each.message) for each in caught)
+            torch.cuda.set_sync_debug_mode("default")
+    with profile(activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]) as profiled:
+        direct.step(calls, [SILENT_FRAME])
+    direct.close(*calls)
+    events = list(profiled.events() or ())
+    if not on_gpu:
+        return {"operators": sum(event.cpu_parent is None for event in events)}
+    counts["launches"] = sum("Launch" in event.name and event.name.startswith("cu") for event in events)
+    return {**counts, "kernels": sum(event.device_type.name == "CUDA" for event in events)}

@@ -1,0 +1,56 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from duplex.check import report
+from duplex.config import EngineOptions
+from duplex.kernels.ops import PLAIN
+from duplex.model.personaplex.direct import Direct
+from duplex.model.personaplex.scoring import score
+from tests.support.checkpoints import PROMPT, USER_FRAMES, load
+from tests.support.conversation import opened, step_through
+
+ABSENT = "av cryptography httpx huggingface_hub onnxruntime prometheus_client pyloudnorm scipy silero_vad starlette"
+ABSENT += " tqdm transformers uvicorn uvloop websockets"
+
+
+def test_check_runs_with_only_the_engines_five_libraries(window_folder, tmp_path):
+    script = f"import sys; sys.modules.update(dict.fromkeys({ABSENT.split()})); import duplex_clients.cli.__main__"
+    flags = ["--model", window_folder(400), "--max-sessions=3", "--json", tmp_path / "found.json"]
+    result = subprocess.run([sys.executable, "-c", script, "check", *flags], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    found = json.loads((tmp_path / "found.json").read_text())
+    assert list(found["steering"]) == ["start", "hold", "say", "start past the window"]
+    assert "Your order will arrive on Friday." in found["steering"]["say"]["detail"]
+    assert found["calls"]["duplex"] == 3 and {step["frames"] for step in found["steps"]} == {375, 400}
+    assert all(0 < change["mean"] < 0.2 for change in found["eight_bit"].values()) and len(found["eight_bit"]) == 2
+    if torch.cuda.is_available():
+        assert found["step"]["host_synchronisations"] == 1
+
+
+@torch.inference_mode()
+def test_check_fails_when_prefill_and_stepping_disagree(tiny_folder):
+    model = load(tiny_folder)
+    assert report._check_paths(Direct(model), print)["passed"]
+    model.runner.ops = PLAIN._replace(gate=lambda x: PLAIN.gate(x) * (1 if len(x) == 1 else 1.2))
+    assert not report._check_paths(Direct(model), print)["passed"]
+
+
+def test_scoring_equals_stepping_and_reuses_the_persona(tiny):
+    direct = Direct(tiny)
+    call = opened(direct)
+    direct.prefill([call])
+    run = step_through(direct, call, [None, *USER_FRAMES[:20]])
+    best = [[torch.tensor(each).log_softmax(-1).max() for each in logits] for logits in run.logits[1:20]]
+    scored = score(direct, tiny.prepare(PROMPT, "alto"), call.stream.tape.recent)
+    np.testing.assert_allclose(scored, np.array(best), atol=1e-4)
+    assert direct.residency.prefixes.hits == len(call.stream.prefix_keys) > 0
+
+
+@pytest.mark.gpu
+def test_check_passes_on_this_gpu():
+    assert report.check("seeded:small", EngineOptions(max_sessions=40), print)["passed"]
