@@ -66,7 +66,7 @@ def depth_attention(qkv: Tensor, cache: Tensor, step: int) -> Tensor:
     """Attend over one frame's steps. qkv: [batch, 3, heads, head_dim]; cache: [batch, 2, heads, steps, head_dim]."""
     cache.select(3, step).copy_(qkv.narrow(1, 1, 2))
     if step == 0:
-        return qkv[:, 2].clone(memory_format=torch.contiguous_format)
+        return qkv.select(1, 2).clone(memory_format=torch.contiguous_format)
     keys, values = cache.narrow(3, 0, step + 1).unbind(1)
     return F.scaled_dot_product_attention(qkv.narrow(1, 0, 1).transpose(1, 2), keys, values).squeeze(2).contiguous()
 

@@ -11,18 +11,24 @@ from duplex.kernels.ops import PLAIN, Kernels
 
 Linear = Callable[[Kernels, Tensor], Tensor]  # [tokens, inputs] -> [tokens, outputs]
 
+WORTH_PACKING = 600_000  # weights
+
 
 def dense(weight: Tensor) -> Linear:
-    if weight.is_cpu and weight.dtype == torch.float32 and _mkl_packing_works():
+    if not weight.is_cpu or weight.dtype != torch.float32:
+        return lambda ops, x: F.linear(x, weight)
+    if weight.numel() >= WORTH_PACKING and _mkl_packing_works():
         return _packed(weight)
-    return lambda ops, x: F.linear(x, weight)
+    transposed = weight.T.contiguous()  # a CPU streams this layout faster for a few tokens
+    return lambda ops, x: torch.mm(x, transposed)
 
 
 def _packed(weight: Tensor) -> Linear:
     """MKL rearranges a matrix for every product, unless it is given one that it has rearranged before."""
     packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, 200)  # the number of tokens to tune for; any works
     shape_only = weight.new_empty(()).expand(weight.shape)
-    return lambda ops, x: torch.ops.mkl._mkl_linear.default(x, packed, shape_only, None, len(x))
+    product = torch.ops.mkl._mkl_linear.default
+    return lambda ops, x: product(x, packed, shape_only, None, x.shape[0])
 
 
 @functools.cache
