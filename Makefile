@@ -2,13 +2,17 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test test-frameworks lint
 
 run: .venv/.run
 	$(BIN)/duplex serve $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
+
+test-frameworks: .venv/.dev
+	$(BIN)/pip install '$(TORCH)' -e '.[dev,frameworks]'
+	$(BIN)/pytest -m frameworks tests/frameworks $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,9 @@
+# kubectl create secret generic duplex --from-literal=DUPLEX_API_KEY=... --from-literal=HF_TOKEN=...
+# kubectl apply -k deploy
+resources: [workers.yaml, proxy.yaml]
+configMapGenerator:
+  - name: duplex-proxy
+    files: [haproxy.cfg]
+images:
+  - name: duplex
+    newName: registry.example.com/duplex  # where you pushed the image
