@@ -66,7 +66,8 @@ def resources(server):
     process, metrics = psutil.Process(server.process.pid), httpx.get(f"{server.http}/metrics").text
     pages = next(line.split()[1] for line in metrics.splitlines() if line.startswith('duplex_pages_used{place="device'))
     calls = httpx.get(f"{server.http}/health").json()["calls"]
-    return f"{process.memory_info().rss / 1e6:.0f} MB, {pages} pages, {process.num_threads()} threads, {process.num_fds()} files, {calls} calls"
+    held = f"{process.memory_info().rss / 1e6:.0f} MB, {process.num_threads()} threads, {process.num_fds()} files"
+    return f"{held}, {pages} pages, {calls} calls"
 
 
 async def soak(server, minutes):

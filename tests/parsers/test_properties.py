@@ -163,13 +163,26 @@ async def test_realtime_events():
     audio["output"] = {"format": {"type": "audio/pcm", "rate": 24000}, "voice": {"id": "marin"}}
     events = [
         {"type": "session.update", "session": {"type": "realtime", "instructions": "x", "audio": audio}},
-        {"type": "session.update", "session": {"audio": {"input": {"turn_detection": {**detection, "type": "semantic_vad"}}}}},
+        {
+            "type": "session.update",
+            "session": {"audio": {"input": {"turn_detection": {**detection, "type": "semantic_vad"}}}},
+        },
         {"type": "input_audio_buffer.append", "audio": "AAAA"},
-        {"type": "response.create", "response": {"metadata": {"a": "b"}, "instructions": "x", "output_modalities": ["audio"]}},
+        {
+            "type": "response.create",
+            "response": {"metadata": {"a": "b"}, "instructions": "x", "output_modalities": ["audio"]},
+        },
         {"type": "response.cancel", "response_id": None},
-        {"type": "conversation.item.create", "previous_item_id": "root", "item": {"id": "a", "type": "message", "role": "user", "content": [{"text": "x"}]}},
-        *({"type": f"conversation.item.{verb}", "item_id": "a", "audio_end_ms": 0} for verb in ("truncate", "delete", "retrieve")),
-    ]  # fmt: skip
+        {
+            "type": "conversation.item.create",
+            "previous_item_id": "root",
+            "item": {"id": "a", "type": "message", "role": "user", "content": [{"text": "x"}]},
+        },
+        *(
+            {"type": f"conversation.item.{verb}", "item_id": "a", "audio_end_ms": 0}
+            for verb in ("truncate", "delete", "retrieve")
+        ),
+    ]
     rng, refused = random.Random(0), 0
     async with running(model := ScriptedModel(sessions=64)) as engine:
         for _ in range(ROUNDS // 10):

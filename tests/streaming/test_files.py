@@ -43,8 +43,8 @@ def assert_is_clean(pcm, tolerance=0.01):
         ("Zoë's CALL.MP3", "-f mp3 -b:a 128k"),
         ("vorbis.ogg", "-c:a libvorbis -q:a 8"),
         ("opus.ogg", "-c:a libopus"),
-        ("memo.m4a", "-c:a aac -ar 48000"),
-        ("browser.webm", "-c:a libopus"),
+        ("memo.m4a", "-c:a aac -ar 48000 -b:a 160k"),
+        ("browser.webm", "-c:a libopus -ar 48000"),
         ("flac under another name.wav", "-f flac"),
     ],
 )

@@ -121,7 +121,7 @@ def value_at(results: Results, key: str) -> float | None:
     name, _, statistic = key.partition(".")
     value = results.get(name)
     value = value.get(statistic) if isinstance(value, dict) else value
-    return value if isinstance(value, int | float) else None
+    return value if isinstance(value, int | float) and abs(value) < 1e15 else None
 
 
 def judge(results: Results, limits: Mapping[str, float]) -> Results:
