@@ -52,7 +52,9 @@ async def main(url, recording):
     question, rate = soundfile.read(recording, dtype="int16")
     assert rate == 24_000 and question.ndim == 1, "the recording must be mono, at 24 kHz"
     async with pipecat_call(url) as (send, frames):
-        await send(question.tobytes())
+        for start in range(0, len(question), 480):  # at the pace of a microphone
+            await send(question[start : start + 480].tobytes())
+            await asyncio.sleep(0.02)
         while not isinstance(frame := await frames.get(), LLMFullResponseEndFrame):
             if isinstance(frame, TTSTextFrame):
                 print(frame.text, end="", flush=True)

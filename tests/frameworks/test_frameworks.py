@@ -6,14 +6,16 @@ import pytest
 import soundfile
 
 from duplex.streaming.pcm import to_int16
-from tests.support.audio import joined, silence, tone
+from tests.support.audio import tone
 from tests.support.scripted import REPLY, ScriptedModel
 from tests.support.server import eventually, serving
 
-pytestmark = pytest.mark.frameworks
+# Pipecat's tasks can outlast a cancellation, so a timeout has to end the process.
+pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(method="thread")]
 
-TURN = to_int16(joined(tone(0.8), silence(0.8)))
-OVER_THE_AGENT = to_int16(joined(tone(1, hertz=900), silence(0.8)))
+# No silence follows, so the server's clock ends each turn. A reply in the same instant as the interruption
+# before it would be thrown away with it.
+TURN, OVER_THE_AGENT = to_int16(tone(0.8)), to_int16(tone(1, hertz=900))
 
 
 @pytest.fixture
