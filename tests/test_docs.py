@@ -51,7 +51,9 @@ def test_commands_parse(line):
 def test_the_table_of_transitions_is_the_machines():
     rows = re.findall(r"^\| ([A-Z]+) \| ([A-Z_]+) \| ([A-Z]+) \|(.*)\|$", text("turns.md"), re.MULTILINE)
     shown = [(state, trigger, after, tuple(re.findall(r"\w+", events))) for state, trigger, after, events in rows]
-    assert shown == [(state.name, trigger.name, after.name, kinds) for (state, trigger), (after, kinds) in TRANSITIONS.items()]
+    assert shown == [
+        (state.name, trigger.name, after.name, kinds) for (state, trigger), (after, kinds) in TRANSITIONS.items()
+    ]
 
 
 def test_every_option_is_described():
@@ -65,4 +67,6 @@ def test_links_lead_somewhere(page):
         path = PAGES[page].parent / target
         assert path.exists(), target
         if anchor:
-            assert anchor in [title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text(path.name), re.M)]
+            assert anchor in [
+                title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text(path.name), re.M)
+            ]
