@@ -22,6 +22,7 @@ from tests.support.virtual import Caller, Rig
 BANDWIDTH = 3.0e12 * 0.7  # an H100's memory, at the share of it that we assume kernels reach
 WEIGHT_BYTES = 14.75e9  # read by each step
 HOST_LINK = 25e9
+COPY_LAUNCH_S = 40e-6  # assumed, for each page
 FLOPS = 400e12  # assumed, of the card's 990e12
 SILENCE_MS = 480
 WARM_UP_S = 30  # until the callers are spread over their cycles
@@ -55,6 +56,11 @@ class OldCalls(ScriptedModel):
 
     def next_reply(self, stream):
         return "word " * self.rng.randint(5, 22)  # with the quiet that ends a turn, 2 to 6 s
+
+    def start_moves(self, moves):
+        super().start_moves(moves)
+        self.spend(len(moves) * COPY_LAUNCH_S)  # the host queues them before the step, while the first are under way
+        self._copying -= len(moves) * COPY_LAUNCH_S
 
     def prefill(self, spans):
         pages = sum(len(span.table.pages) for span in spans)  # a span's attention reads its window too

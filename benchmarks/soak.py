@@ -30,7 +30,7 @@ async def good_caller(server, rng, tally):
     frames, cut_at = rng.randint(20, 120), rng.choice([None, 10])
     async with (
         Relay(server.port) as relay,
-        DuplexSession.connect(relay.url, realtime=False, prompt=f"{rng.random()}") as session,
+        DuplexSession.connect(relay.url, realtime=False, prompt=f"Persona {rng.randrange(20)}") as session,
     ):
         for i, frame in enumerate(SPEECH[: frames * 1920].reshape(-1, 1920)):
             await session.send(frame)
@@ -100,9 +100,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=10)
     minutes = parser.parse_args().minutes
-    with served(
-        "--model=seeded:tiny", "--max-sessions=24", "--log-level=warning", command=REAL, OMP_NUM_THREADS=1
-    ) as server:
+    # glibc then fills what it allocates. Otherwise the cache would seem to grow as its pages are first touched.
+    variables = {"OMP_NUM_THREADS": 1, "MALLOC_PERTURB_": 1}
+    with served("--model=seeded:tiny", "--max-sessions=24", "--log-level=warning", command=REAL, **variables) as server:
         broken = asyncio.run(soak(server, minutes))
     print("".join(server.log[1:]), end="")
     sys.exit(bool(broken or server.log[1:]))

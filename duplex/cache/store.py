@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from duplex.cache.pages import PAGE
+from duplex.errors import DuplexError
+from duplex.kernels.ops import Kernels
 
 
 class LayerCache(NamedTuple):
@@ -43,20 +45,24 @@ class PageStore:
             LayerCache(data[i, 0], data[i, 1], *((None, None) if scales is None else (scales[i, 0], scales[i, 1])))
             for i in range(layers)
         ]
-        self._tensors = [data] if scales is None else [data, scales]
-        # One allocation a page, since PyTorch rounds each pinned allocation up to a power of two.
-        self._host = {
-            page: [torch.empty(t.shape, dtype=t.dtype, pin_memory=device.type == "cuda") for t in self._page(0)]
-            for page in range(1, host_pages + 1)
-        }
+        # As [layers * 2 * heads, pages, one page's values]. Pages cross to the host through one contiguous buffer.
+        self._paged = [t.view(layers * 2 * heads, pages + 1, -1) for t in (data, scales) if t is not None]
+        self._staging = [torch.empty_like(t[:, 0], memory_format=torch.contiguous_format) for t in self._paged]
+        try:
+            # One allocation a page, since PyTorch rounds each pinned allocation up to a power of two.
+            self._host = {
+                page: [torch.empty(t.shape, dtype=t.dtype, pin_memory=device.type == "cuda") for t in self._staging]
+                for page in range(1, host_pages + 1)
+            }
+        except RuntimeError:
+            raise DuplexError(
+                "out_of_memory", "The host could not pin memory for parked calls. Lower host_cache_gb."
+            ) from None
 
-    def _page(self, page: int) -> list[Tensor]:
-        return [tensor.narrow(3, page * PAGE, PAGE) for tensor in self._tensors]
+    def park(self, ops: Kernels, page: int, host_page: int) -> None:
+        for paged, staging, host in zip(self._paged, self._staging, self._host[host_page], strict=True):
+            host.copy_(ops.copy_rows(staging, paged[:, page]), non_blocking=True)
 
-    def park(self, page: int, host_page: int) -> None:
-        for source, target in zip(self._page(page), self._host[host_page], strict=True):
-            target.copy_(source, non_blocking=True)
-
-    def restore(self, page: int, host_page: int) -> None:
-        for source, target in zip(self._host[host_page], self._page(page), strict=True):
-            target.copy_(source, non_blocking=True)
+    def restore(self, ops: Kernels, page: int, host_page: int) -> None:
+        for paged, staging, host in zip(self._paged, self._staging, self._host[host_page], strict=True):
+            ops.copy_rows(paged[:, page], staging.copy_(host, non_blocking=True))

@@ -139,7 +139,7 @@ class Companion:
         self._earlier, self._at_pause = "" if final else text, None
         if final:
             self.history.set(spoken.turn_id, "user", text)
-            self._heard_nothing = not text
+            self._heard_nothing = not text and spoken.gets_reply
         if self._line.options.transcribe is not False:
             self._line.outbox.put(TranscriptEvent(text=text, role="user", turn_id=spoken.turn_id, final=final))
 

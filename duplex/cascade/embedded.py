@@ -17,6 +17,7 @@ KEPT_CACHES = 3
 SOFT_LIMIT_TOKENS = 40  # from here an answer stops at the end of its sentence
 MOST_TOKENS = 120
 MOST_PROMPT_TOKENS = 4096
+CHUNK_TOKENS = 64  # of a prompt at a time, so that other calls' answers go on between
 
 
 @dataclass
@@ -79,9 +80,13 @@ class ChatModel:
         """The answer's next characters, or None after its last."""
         draft = self._drafts[key]
         cache = {cache_argument(self._model): draft.cache}
-        step = self._model(torch.tensor([draft.unseen]), use_cache=True, logits_to_keep=1, **cache)
+        chunk, draft.unseen = draft.unseen[:CHUNK_TOKENS], draft.unseen[CHUNK_TOKENS:]
+        step = self._model(torch.tensor([chunk]), use_cache=True, logits_to_keep=1, **cache)
+        draft.seen = draft.seen + chunk
+        if draft.unseen:
+            return ""
         token = int(step.logits[0, -1].argmax())
-        draft.seen, draft.unseen = draft.seen + draft.unseen, [token]
+        draft.unseen = [token]
         so_far = self._tokenizer.decode(draft.answer)
         draft.answer.append(token)
         text = self._tokenizer.decode(draft.answer).rstrip("\ufffd")  # half of a character

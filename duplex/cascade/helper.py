@@ -17,6 +17,7 @@ from duplex.errors import DuplexError
 
 NICENESS = 10
 IDLE_S = 0.5
+STUCK_S = 120.0
 
 
 class Helper:
@@ -48,19 +49,23 @@ class Helper:
                 f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as m; m.main()",
             ]
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
-            self._exchange(self._recipe)
-        return self._exchange((method, arguments))
+            self._exchange(self._recipe, None)  # it may have a model to download
+        return self._exchange((method, arguments), STUCK_S)
 
-    def _exchange(self, request: object) -> Any:
+    def _exchange(self, request: object, timeout: float | None) -> Any:
         process = self._process
         assert process and process.stdin and process.stdout
         try:
             pickle.dump(request, process.stdin)
             process.stdin.flush()
+            if sys.platform == "linux" and not select.select([process.stdout], [], [], timeout)[0]:
+                raise TimeoutError
             result, failure = pickle.load(process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             self._stop()
-            raise DuplexError("helper_failed", f"The process for {self._recipe[0]} died. Is memory short?") from None
+            raise DuplexError(
+                "helper_failed", f"The process for {self._recipe[0]} died or stuck. Is memory short?"
+            ) from None
         if failure:
             raise DuplexError(*failure)
         return result

@@ -20,13 +20,15 @@ class History:
         self._entries: list[Entry] = []
 
     def set(self, key: object, role: str, text: str) -> None:
-        """Add an entry, or change the one that has this key."""
+        """Add an entry, or change the one that has this key. With no text, it only holds a place."""
         entry = next((entry for entry in self._entries if entry.key == key), None)
         if entry:
             entry.text = text[-MOST_CHARACTERS:]
-        elif text:
+        else:
+            self._entries = [each for each in self._entries if each.text or each.role != role]
             self._entries.append(Entry(key, role, text[-MOST_CHARACTERS:]))
-        self._entries = [entry for entry in self._entries if entry.text]
+        if not text and role != "assistant":
+            self._entries = [each for each in self._entries if each.key != key]
         # Forgetting half at once keeps the start of the request the same for many turns, so prefix caches hit.
         if self._size > MOST_CHARACTERS:
             while len(self._entries) > 1 and (self._size > MOST_CHARACTERS // 2 or self._entries[0].role != "user"):

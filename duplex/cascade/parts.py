@@ -46,7 +46,7 @@ class Cascade:
             self._chat = Helper("duplex.cascade.embedded.ChatModel", options.llm_model or CHAT_MODEL)
             self.answerer = EmbeddedAnswerer(self._chat)
             self._chat.submit("end", 0)  # so that it loads beside the transcriber
-        if self.answerer or options.transcriber:
+        if self.always_transcribes:
             self._load_transcriber()
         if self._chat:
             self._seconds_per_turn += self._chat.submit("seconds_per_turn", DEFAULT_PROMPT).result()
@@ -62,6 +62,11 @@ class Cascade:
         """By the time that a turn took at start-up, unless the operator has chosen."""
         measured = int(0.7 * TURN_CYCLE_S / max(self._seconds_per_turn, 0.01))
         return self._options.max_sessions or max(FEWEST_CALLS, measured)
+
+    @property
+    def always_transcribes(self) -> bool:
+        """Whether the operator asked for it, as opposed to one caller."""
+        return bool(self.answerer or self._options.transcriber)
 
     def serves(self, mode: Mode | None, transcribe: bool | None) -> bool:
         return bool(transcribe or self._answerer_for(mode))

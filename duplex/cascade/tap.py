@@ -10,7 +10,7 @@ from duplex.frames import Pcm, level
 from duplex.streaming.buffers import Signal
 
 PREROLL_FRAMES = 4
-RECENT_FRAMES = 300  # a turn is declared late if it began over the agent's
+RECENT_FRAMES = 750  # a turn is declared late if it began over the agent's
 SEGMENT_FRAMES = 350  # 28 s, since Whisper takes 30
 CUT_WITHIN_FRAMES = 100
 MOST_NOTES = 32
@@ -24,6 +24,7 @@ class Spoken:
     turn_id: int
     pcm: Pcm
     speech_ms: int  # by the detector. If this is the same at the end as at a pause, nothing was said between.
+    gets_reply: bool = False  # without the app's asking
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,11 @@ class Tap:
 
     def hear(self, pcm: Pcm, speech_ms: int) -> None:
         (self._recent if self._turn_id is None else self._turn).append((pcm, speech_ms))
-        if len(self._turn) >= SEGMENT_FRAMES:
-            ends = range(len(self._turn) - CUT_WITHIN_FRAMES, len(self._turn))
+        self._cut_segments()
+
+    def _cut_segments(self) -> None:
+        while len(self._turn) >= SEGMENT_FRAMES:
+            ends = range(SEGMENT_FRAMES - CUT_WITHIN_FRAMES, SEGMENT_FRAMES)
             quietest = min(ends, key=lambda end: sum(level(pcm) for pcm, _ in self._turn[end - 1 : end + 1]))
             self._send("segment", self._turn[:quietest])
             del self._turn[:quietest]
@@ -88,6 +92,7 @@ class Tap:
     def begin_turn(self, turn_id: int, frames_since_onset: int) -> None:
         self._turn_id, self._turn = turn_id, list(self._recent)[-(frames_since_onset + PREROLL_FRAMES) :]
         self._recent.clear()
+        self._cut_segments()
 
     def forget_recent(self) -> None:
         self._recent.clear()
@@ -96,11 +101,13 @@ class Tap:
         if self.answers:
             self._send("pause", self._turn)
 
-    def end_turn(self, cleared: bool) -> None:
-        self.put(Unwanted(cleared=True)) if cleared else self._send("end", self._turn)
+    def end_turn(self, cleared: bool, gets_reply: bool) -> None:
+        self.put(Unwanted(cleared=True)) if cleared else self._send("end", self._turn, gets_reply)
         self._turn_id, self._turn = None, []
 
-    def _send(self, kind: Literal["pause", "segment", "end"], frames: list[tuple[Pcm, int]]) -> None:
+    def _send(
+        self, kind: Literal["pause", "segment", "end"], frames: list[tuple[Pcm, int]], gets_reply: bool = False
+    ) -> None:
         if self._turn_id is not None:
             pcm = np.concatenate([np.zeros(0, np.float32), *(pcm for pcm, _ in frames)])
-            self.put(Spoken(kind, self._turn_id, pcm, sum(speech_ms for _, speech_ms in frames)))
+            self.put(Spoken(kind, self._turn_id, pcm, sum(speech_ms for _, speech_ms in frames), gets_reply))

@@ -1,7 +1,6 @@
 """Runs each check in turn, and says what it found as it goes."""
 
 import dataclasses
-import gc
 import platform
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +16,7 @@ from duplex.frames import SILENT_FRAME, Tokens
 from duplex.kernels.ops import PLAIN
 from duplex.model.personaplex.direct import Direct
 from duplex.model.personaplex.load import load_personaplex
-from duplex.model.personaplex.probe import TOLERANCE, path_error
+from duplex.model.personaplex.probe import path_error, tolerance_for
 from duplex.model.personaplex.runner import Runner
 from duplex.model.personaplex.scoring import score
 from duplex.scheduler.admission import STEP_LIMIT_S
@@ -53,9 +52,7 @@ def _check_engine(direct: Direct, say: Say) -> tuple[Findings, Tokens]:
 
 def _check_paths(direct: Direct, say: Say) -> Findings:
     model, errors = direct.model, {}
-    tolerance = (
-        TOLERANCE[model.network.dtype] if "int8_cache" not in model.info.precision else TOLERANCE[torch.bfloat16]
-    )
+    tolerance = tolerance_for(model)
     if model.info.path != "plain":
         plain = Runner(model.network, model.memory, PLAIN)
         errors["kernels and graphs against the plain path"] = path_error(model, model.runner, plain)
@@ -119,7 +116,6 @@ def _check_eight_bits(name: str, options: EngineOptions, recorded: Tokens, say: 
     """One model is loaded at a time, since a card may have room for no more."""
 
     def scores(**eight_bit: Any) -> Any:
-        gc.collect()
         small: dict[str, Any] = {
             "max_sessions": 1,
             "host_cache_gb": 0,

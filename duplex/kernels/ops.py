@@ -18,6 +18,7 @@ class Kernels(NamedTuple):
     depth_attention: Callable[..., Tensor]
     sample: Callable[..., Tensor]
     int8_linear: Callable[..., Tensor]
+    copy_rows: Callable[..., Tensor]
 
 
 PLAIN = Kernels(
@@ -29,6 +30,7 @@ PLAIN = Kernels(
     twins.depth_attention,
     twins.sample,
     twins.int8_linear,
+    twins.copy_rows,
 )
 
 
@@ -45,6 +47,7 @@ def triton_kernels() -> Kernels:
         depth.depth_attention,
         sampling.sample,
         linear.int8_linear,
+        rows.copy_rows,
     )
 
 

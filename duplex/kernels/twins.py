@@ -88,3 +88,8 @@ def sample(logits: Tensor, temperature: Tensor, top_k: Tensor, uniform: Tensor) 
 def int8_linear(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     """x: [tokens, inputs]; weight: [outputs, inputs] in int8; scales: [outputs]."""
     return F.linear(x, weight.to(x.dtype)).mul_(scales)
+
+
+def copy_rows(target: Tensor, source: Tensor) -> Tensor:
+    """Both are [rows, width], and their rows may lie far apart."""
+    return target.copy_(source)

@@ -1,5 +1,6 @@
 """What this machine has to run a model on."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -23,6 +24,7 @@ def choose_device(wanted: str | None) -> torch.device:
 
 
 def free_bytes(device: torch.device) -> int:
+    gc.collect()  # an earlier model may be waiting in a reference cycle
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]

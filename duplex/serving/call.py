@@ -275,7 +275,7 @@ class Call:
         if event.kind == "user_ended":
             self._user.end_turn()
             if tap:
-                tap.end_turn(cleared=event.reason == "cleared")
+                tap.end_turn(event.reason == "cleared", self.machine.options.auto_respond and event.reason != "respond")
         elif event.kind == "user_started" and tap:
             since_onset = -((event.at_ms - self.machine.now_ms) // FRAME_MS)
             tap.begin_turn(event.turn_id, max(since_onset, len(self._user.uncommitted)))

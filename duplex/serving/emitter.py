@@ -28,6 +28,8 @@ class Emitter:
         if event.kind == "agent_started":
             self._turn, self._interrupted = event.turn_id, False
             self._heard.begin(event.turn_id)
+            if self._line.tap:  # so that what the user says over this turn comes after it
+                self._line.tap.put(Said(event.turn_id, ""))
         elif event.kind == "interrupted":
             self._interrupted = True
             # Without real time there is no playback to get ahead of, and dropping would depend on the reader's speed.

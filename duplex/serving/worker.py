@@ -48,10 +48,11 @@ class Worker:
         self._retire()
         waiting = sum(job.reserved is None for job in self.calls)
         plan = self.scheduler.plan(now)
-        if plan.moves:
+        overlapped = bool(plan.moves and plan.steps and self.model.costs.moves_beside_step)
+        if overlapped:
             self.model.start_moves(plan.moves)
         self._step(plan.steps)
-        self._run_background(plan)
+        self._run_background(plan, overlapped)
         # A reservation or a shared prefix can let a call go on without putting any work in the plan.
         unblocked = sum(job.reserved is None for job in self.calls) < waiting
         return bool(plan) or unblocked or any(self._is_restless(call) for call in self.calls.values())
@@ -110,10 +111,11 @@ class Worker:
                         raise output
                     call.stepped(output, started, now)
 
-    def _run_background(self, plan: Plan) -> None:
+    def _run_background(self, plan: Plan, moves_begun: bool) -> None:
         if plan.moves:  # not contained: if a copy fails, no call's cache can be trusted
-            partly_hidden = plan.steps and self.model.costs.moves_beside_step
-            with self._timed("move", None if partly_hidden else len(plan.moves)):
+            with self._timed("move", None if moves_begun else len(plan.moves)):
+                if not moves_begun:
+                    self.model.start_moves(plan.moves)
                 self.model.finish_moves()
             self.stats.moved_pages += len(plan.moves)
         if listens := [(self.calls[job], count) for job, count in plan.listens]:

@@ -20,9 +20,11 @@ def read_text(path: Path) -> str:
     try:
         text = data.decode(_encoding(data))
     except UnicodeDecodeError:
-        text = "\0"
+        raise DuplexError("invalid_file", f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     if "\0" in text:
-        raise DuplexError("invalid_file", f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
+        raise DuplexError("invalid_file", f"{path} has a NUL character, so it is not plain text.")
+    if not text.strip():
+        raise DuplexError("invalid_file", f"{path} is empty.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -52,7 +52,7 @@ def create_app(gateway: Gateway) -> Starlette:
         info = runtime.model.info
         model = {"id": info.name, "object": "model", "created": 0, "owned_by": "duplex"}
         model |= {"voices": info.voices, "modes": info.modes, "takes_clips": info.takes_clips}
-        return JSONResponse({"object": "list", "data": [{**model, "transcribes": runtime.cascade.can_transcribe}]})
+        return JSONResponse({"object": "list", "data": [{**model, "transcribes": runtime.cascade.always_transcribes}]})
 
     async def metrics(request: Request) -> Response:
         check_key(request, settings)

@@ -52,7 +52,7 @@ class Gateway:
         """Why a new call would be turned away now."""
         if self.draining:
             return DuplexError("server_stopping", "This server is shutting down. Try again.", retry_after=1)
-        return self.runtime.refusal(mode)
+        return self.runtime.refusal(mode, self.runtime.cascade.always_transcribes and mode == "turn")
 
     async def admit(self, socket: WebSocket, protocol: Protocol) -> None:
         """Refusals are HTTP statuses where they can be, so that a load balancer can try another worker."""

@@ -120,8 +120,6 @@ class NativeCall:
     async def _await_successor(self) -> None:
         line = self._link.line
         line.suspended = True  # so that the caller misses nothing, and does not come back to stale audio
-        if self._handling:
-            await self._handling
         try:
             async with asyncio.timeout(self._resume_s):
                 failed = line.closing.wait_until(lambda: line.outbox.error)
@@ -133,6 +131,8 @@ class NativeCall:
         self._peer, self._successor, line.suspended = self._successor, None, False
         self._changed.notify()
         line.wake_worker()
+        if self._handling and not (await asyncio.wait([self._handling], timeout=self._resume_s))[0]:
+            raise DuplexError("resume_failed", "The call was cut off in the middle of a long message.")
         with contextlib.suppress(WebSocketDisconnect):  # the next read finds that out too
             await self._peer.send(wire.message("resumed", messages=self._received))
             for data in list(self._kept):

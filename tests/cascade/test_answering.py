@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import itertools
+from concurrent.futures import Future
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from duplex.cascade.history import DEFAULT_PROMPT, MOST_CHARACTERS, History
 from duplex.cascade.parts import Cascade
 from duplex.config import EngineOptions
 from duplex.model.speaker.clauses import next_clause
+from duplex.model.speaker.model import SpeakerStream
 from tests.support.audio import joined, silence, tone
 from tests.support.conversation import converse, of_type, running, until
 from tests.support.scripted import ScriptedModel
@@ -215,3 +218,33 @@ def test_the_history_is_bounded_and_its_start_seldom_changes():
 )
 def test_text_is_cut_into_clauses(text, final, hurry, clause):
     assert text[: next_clause(text, final, hurry)] == clause
+
+
+async def test_what_is_said_over_a_reply_comes_after_it_in_the_history():
+    async with answering(echo := Echo(), ScriptedModel(modes=("turn",), frames_per_word=12)) as engine:
+        await converse(engine.session(barge_in=False, realtime=False), joined(ONE, silence(1), TWO, silence(9)))
+    assert contents(echo.asked[-1])[1:] == ["one", "You said one", "two"]
+
+
+async def test_respond_is_obeyed_after_noise():
+    async with answering(echo := Echo()) as engine, engine.session(auto_respond=False, realtime=False) as session:
+        await session.send(joined(NOISE, silence(1)))
+        await session.respond()
+        await eventually(lambda: echo.asked)
+
+
+async def test_a_long_manual_turn_sent_during_a_reply_is_transcribed_whole():
+    async with answering(Echo()) as engine, engine.session(endpointing="manual", greeting="word " * 300) as session:
+        await until(session, "agent_started")
+        await session.send(joined(ONE, silence(30), TWO))
+        await session.commit()
+        while not (event := (await until(session, "transcript"))[-1]).final:
+            pass
+    assert event.text == "one two"
+
+
+def test_a_speaker_that_fails_is_not_waited_for():
+    (failed := Future()).set_exception(DuplexError("helper_failed", "no"))
+    stream = SpeakerStream(SimpleNamespace(submit=lambda *arguments: failed), None, realtime=False)
+    stream.say("Hello.", final=True)
+    assert not stream.stalled and stream.step() is failed.exception()

@@ -99,12 +99,12 @@ async def test_the_embedded_model_keeps_its_cache_between_turns(server):
 
     async def answer(messages):
         cached = await helper.call("begin", -1, messages)
-        pieces = [await helper.call("advance", -1) for _ in range(4)]
+        pieces = [await helper.call("advance", -1) for _ in range(5)]
         await helper.call("end", -1)
-        return cached, pieces
+        return cached, list(filter(None, pieces))[:3]
 
     (cold, first), (warm, again) = await answer(messages), await answer(messages)
-    assert cold < 30 < 80 < warm and first == again
+    assert cold < 30 < 80 < warm and first == again != []
 
 
 async def test_a_helper_that_dies_is_replaced(server, spoken):

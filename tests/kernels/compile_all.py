@@ -36,9 +36,10 @@ def compile_all(architecture):
     triton.runtime.driver.set_active(AbsentGpu(architecture))
     for int8 in (False, True):
         network = meta_network(int8, layers=2)
-        memory = network.allocate(64, 12_000, 0, torch.int8 if int8 else torch.bfloat16)
+        memory = network.allocate(64, 12_000, 1, torch.int8 if int8 else torch.bfloat16)
         for batch in (1, 64):
             meta_step(network, memory, triton_kernels(), batch)
+        memory.cache.restore(triton_kernels(), 5, 1)
         meta_prefill(network, memory, triton_kernels(), 250)
     return shared
 

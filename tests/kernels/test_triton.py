@@ -55,6 +55,15 @@ def test_gate(dtype, hidden):
     assert_equals_twin("gate", dtype, normal(3, 2 * hidden, dtype=dtype) * 3)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
+def test_copy_rows_moves_one_page_and_no_other(dtype):
+    paged = (normal(6, 4, 24) * 30).to(DEVICE, dtype)
+    wanted, copy_rows = paged.clone(), triton_kernels().copy_rows
+    wanted[:, 3] = wanted[:, 1]
+    copy_rows(paged[:, 3], copy_rows(paged.new_empty(6, 24), paged[:, 1]))
+    assert torch.equal(paged, wanted)
+
+
 @each_dtype
 def test_embed_sum(dtype):
     tokens = torch.randint(-1, 5, (4, 17))

@@ -228,3 +228,13 @@ async def test_hanging_up_frees_the_call_at_once(server):
     async with DuplexSession.connect(server.url):
         assert server.runtime.worker.calls
     await eventually(lambda: not server.runtime.worker.calls, seconds=10)  # well short of the wait for a resume
+
+
+async def test_a_call_dropped_inside_a_long_message_still_expires():
+    with serving(ScriptedModel(), resume_s=0.2) as server:
+        socket, _ = await started(server, options={"realtime": False}, encoding="s16", resumable=True)
+        await socket.send(bytes(340 * 48_000))
+        await socket.recv()
+        await eventually(lambda: server.runtime.worker.stats.frames > 100)
+        socket.transport.abort()
+        await eventually(lambda: not server.runtime.worker.calls)

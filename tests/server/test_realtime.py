@@ -174,3 +174,13 @@ async def test_a_bad_event_gets_an_error_and_the_call_goes_on(event, code):
         await client.sdk.response.create()
         assert (await client.until("error")).error.code == "conversation_already_has_active_response"
         await client.until("response.output_audio.delta")
+
+
+async def test_a_cancelled_responses_instructions_do_not_reach_the_next():
+    async with calling(answerer=(echo := Echo())) as client:
+        await client.sdk.response.create(response={"instructions": "Only this once."})
+        await client.sdk.response.cancel()
+        await client.until("response.done")
+        await client.append(joined(ONE, silence(0.64)))
+        await eventually(lambda: echo.asked and echo.asked[-1][-1]["content"] == "one")
+    assert "Only this once." not in "".join(contents(echo.asked[-1]))

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -31,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         given += flags_from_environment(commands.choices["serve"], given)
     arguments = parser.parse_args(given)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a transcript must not fail a run in an ASCII locale
+        sys.stdout.reconfigure(errors="replace")
     logging.basicConfig(format="duplex: %(message)s")
     try:
         return int(module.run(arguments))

@@ -40,7 +40,7 @@ def _load_span(spans, sequence):
     return start, count.to(tl.int32), position.to(tl.int32), pinned.to(tl.int32), skipped.to(tl.int32)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table_width"])
 def decode_kernel(
     queries, pinned_queries, keys, values, key_scales, value_scales, tables, spans, output, log_sums,
     slot_count, table_width, context, scale,
@@ -101,7 +101,7 @@ def merge_kernel(parts, log_sums, output, HEAD_DIM: tl.constexpr, BLOCK_D: tl.co
     tl.store(output + row * HEAD_DIM + dims, mixed, mask=dims < HEAD_DIM)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table_width", "slot_count"])
 def prefill_kernel(
     queries, pinned_queries, keys, values, key_scales, value_scales, tables, spans, output,
     slot_count, table_width, context, scale,

@@ -27,7 +27,7 @@ def _write(cache, scales, slots, rows, dims, live_heads, HEAD_DIM: tl.constexpr,
     tl.store(cache + slots[:, None] * HEAD_DIM + dims[None, :], rows.to(cache.dtype.element_ty), mask=live)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "slot_count"])
 def rope_write_kernel(
     qkv, turns, slots, keys, values, key_scales, value_scales, queries, tokens, slot_count,
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, SCALED: tl.constexpr,

@@ -1,4 +1,4 @@
-"""Kernels that make one pass over each token's row: the norm, the gate and the embedding sum."""
+"""Kernels that make one pass over each row: the norm, the gate, the embedding sum and a page's copy."""
 
 import torch
 import triton
@@ -64,3 +64,17 @@ def embed_sum(table: Tensor, tokens: Tensor, offsets: Tensor) -> Tensor:
     output = table.new_empty(rows, dim)
     embed_sum_kernel[(rows, triton.cdiv(dim, BLOCK))](table, tokens.contiguous(), offsets, output, streams, dim, BLOCK)
     return output
+
+
+@triton.jit
+def copy_rows_kernel(target, source, target_stride, source_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    data = tl.load(source + row * source_stride + dims, mask=dims < WIDTH)
+    tl.store(target + row * target_stride + dims, data, mask=dims < WIDTH)
+
+
+def copy_rows(target: Tensor, source: Tensor) -> Tensor:
+    """A page's rows span the whole cache. PyTorch would split that into a launch for every 2 GB."""
+    rows, width = source.shape
+    copy_rows_kernel[(rows,)](target, source, target.stride(0), source.stride(0), width, triton.next_power_of_2(width))
+    return target

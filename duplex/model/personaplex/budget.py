@@ -18,6 +18,7 @@ from duplex.scheduler.job import Capacity
 
 GB = 10**9
 MOST_SESSIONS = {"cpu": 16, "cuda": 256}  # unless asked for more
+GPU_SLACK = 750 * 10**6  # for CUDA's modules, and the allocator's fragments
 PREFIX_PAGES = 256  # room for personas that no call is using
 
 
@@ -52,6 +53,7 @@ def plan_budget(
     slot_bytes = 2 * ring_pages(codec, MAX_LISTEN_FRAMES) * codec_page
     # Encoding the longest voice clip is the largest passing need. The rest is for graphs and prefill.
     workspace = MAX_CLIP_SECONDS * SAMPLE_RATE * geometry.mimi.filters * 4 * 6 + stack.dim * 2**17
+    workspace += GPU_SLACK if on_gpu else 0
 
     for dtype in dtypes:
         cache_dtype = torch.int8 if options.int8_cache else dtype

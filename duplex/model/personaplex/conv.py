@@ -32,7 +32,7 @@ class Carry:
         if repeat_first:
             before = torch.where(self.fresh, x[:, :1], before)
         x = torch.cat([before, x], 1)
-        self._new.append(x[:, -steps:].flatten(1))
+        self._new.append(x[:, -steps:].flatten(1).clone())  # a view would keep all of `x` alive
         return x
 
     def kept(self) -> Tensor:

@@ -17,7 +17,7 @@ from duplex.model.personaplex.checkpoint import Checkpoint, find_checkpoint
 from duplex.model.personaplex.geometry import Geometry
 from duplex.model.personaplex.model import PersonaPlex
 from duplex.model.personaplex.network import Network
-from duplex.model.personaplex.probe import TOLERANCE, measure_costs, path_error
+from duplex.model.personaplex.probe import measure_costs, path_error, tolerance_for
 from duplex.model.personaplex.runner import Capture, CudaGraphs, Runner, bucket_sizes
 from duplex.model.personaplex.shapes import lm_layout, mimi_layout, used_size
 from duplex.model.personaplex.text import Tokenizer
@@ -90,7 +90,7 @@ def build_network(
 
 def adopt_fast_path(model: PersonaPlex, kernels: Callable[[], Kernels], capture: Capture) -> None:
     """Switch a model from the plain path to kernels and graphs, if they give the same results."""
-    tolerance = TOLERANCE[model.network.dtype]
+    tolerance = tolerance_for(model)
     try:
         fast = Runner(model.network, model.memory, kernels(), capture, bucket_sizes(model.capacity.sessions))
         error = path_error(model, fast, model.runner)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from duplex.cache.pages import PAGE
 from duplex.config import SessionOptions
 from duplex.errors import DuplexError
 from duplex.frames import FRAME_SAMPLES, SILENT_FRAME, Pcm, Tokens
@@ -50,7 +51,6 @@ class PersonaPlex(Model[PersonaPlexStream]):
         on_gpu = network.device.type == "cuda"
         self._clip_stream = torch.cuda.Stream(network.device) if on_gpu else None
         self._copy_stream = torch.cuda.Stream(network.device) if on_gpu else None
-        self._deferred_moves: Sequence[Move] = ()  # a CPU copies after the step, which has the deadline
         personal = network.geometry.takes_persona
         self.info = ModelInfo(
             name, str(network.device), voices=self._voices.names, takes_prompt=personal, takes_clips=personal
@@ -142,7 +142,9 @@ class PersonaPlex(Model[PersonaPlexStream]):
         positions = np.concatenate([span.table.length + np.arange(span.count) for span in spans])
         slots = np.concatenate([span.table.slots(span.count) for span in spans])
         arrays = map(self._upload, (positions, slots, tables, descriptions))
-        return Placement(next(arrays), next(arrays), next(arrays), next(arrays), max(span.count for span in spans))
+        # Even the shortest span takes the prefill kernel: any other would be compiled in the middle of a call.
+        longest = max(PAGE, *(span.count for span in spans))
+        return Placement(next(arrays), next(arrays), next(arrays), next(arrays), longest)
 
     def _warm_decoders(self, streams: list[PersonaPlexStream]) -> None:
         """Decode a little silence, so that a reply starts from quiet and not from the end of the last one."""
@@ -157,20 +159,22 @@ class PersonaPlex(Model[PersonaPlexStream]):
             stream.decoder_is_behind, stream.decoder_was_warmed = False, True
 
     def start_moves(self, moves: Sequence[Move]) -> None:
-        # The device is idle between passes, so the copies have no earlier work to wait for.
+        # The device is idle here, so the copies have no earlier work to wait for.
         if self._copy_stream:
             with self.on_device(), torch.cuda.stream(self._copy_stream):
                 self._copy(moves)
         else:
-            self._deferred_moves = moves
+            self._copy(moves)
 
     def finish_moves(self) -> None:
-        self._copy_stream.synchronize() if self._copy_stream else self._copy(self._deferred_moves)
+        if self._copy_stream:
+            self._copy_stream.synchronize()
 
     @torch.inference_mode()
     def _copy(self, moves: Sequence[Move]) -> None:
         for move in moves:
-            (self.memory.cache.park if move.to_host else self.memory.cache.restore)(move.page, move.host_page)
+            copy = self.memory.cache.park if move.to_host else self.memory.cache.restore
+            copy(self.runner.ops, move.page, move.host_page)
 
     @torch.inference_mode()
     def encode_clip(self, pcm: Pcm) -> Tokens:

@@ -19,8 +19,11 @@ from duplex.prefill.persona import Persona, voice_from_codes
 from duplex.scheduler.costs import Cost, Costs
 from duplex.scheduler.job import Move
 
-# The largest difference from the plain path, as a share of the plain result's root mean square.
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.08}
+
+def tolerance_for(model: PersonaPlex) -> float:
+    """The largest difference between two paths, as a share of the result's root mean square."""
+    coarsest = model.memory.cache.layers[0].keys.dtype  # in an 8-bit cache, a tiny difference can flip a rounding
+    return 1e-3 if coarsest == torch.float32 else 0.08
 
 
 class ProbeCall:
@@ -104,7 +107,7 @@ def measure_costs(model: PersonaPlex) -> Costs:
         model.listen([(probe(1).stream, np.zeros(frames * FRAME_SAMPLES, np.float32))])
 
     def move(pages: int) -> None:
-        model.start_moves([Move(0, 1, to_host=True)] * pages)
+        model.start_moves([Move(0, 1, to_host=i % 2 == 0) for i in range(pages)])
         model.finish_moves()
 
     step = _fit(

@@ -55,7 +55,8 @@ class SpeakerStream(Stream):
     @property
     def stalled(self) -> bool:
         self._refill()
-        return self._making is not None and len(self._pcm) < FRAME_SAMPLES
+        failed = self._making is not None and self._making.done() and self._making.exception()
+        return self._making is not None and not failed and len(self._pcm) < FRAME_SAMPLES
 
     def skip(self, count: int) -> None:
         """There is no prefix to share."""

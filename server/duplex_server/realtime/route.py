@@ -24,7 +24,7 @@ TEXT_TYPES = {"user": "input_text", "system": "input_text", "assistant": "output
 
 async def serve_realtime(peer: Peer, gateway: Gateway) -> None:
     runtime = gateway.runtime
-    async with gateway.call(peer, {"mode": "turn", "transcribe": runtime.cascade.can_transcribe}) as link:
+    async with gateway.call(peer, {"mode": "turn", "transcribe": runtime.cascade.always_transcribes}) as link:
         await link.open()
         await RealtimeCall(peer, link, runtime.model.info).run()
 
@@ -37,6 +37,7 @@ class RealtimeCall:
         self._peer, self._link, self._model = peer, link, model
         self._conversation = Conversation(sessions.new_session(link.line.id, model.name))
         self._input = Codec(sessions.PCM)
+        self._instructed = False
         self._sending = asyncio.Lock()
 
     async def run(self) -> None:
@@ -53,8 +54,7 @@ class RealtimeCall:
     async def _write(self) -> None:
         while event := await self._link.receive():
             self._conversation.take(event)
-            if event.type == "turn" and event.kind == "agent_started":
-                self._remember("response", "system", "")
+            self._forget_instructions()
             await self._flush()
 
     async def _read(self) -> None:
@@ -117,7 +117,8 @@ class RealtimeCall:
         metadata, instructions = part(settings, "metadata"), settings.get("instructions") or ""
         if len(metadata) > 16 or not all(map(_is_id, [*metadata, *metadata.values()])) or not is_text(instructions):
             raise invalid("metadata is at most 16 short strings, and instructions are text.")
-        self._remember("response", "system", instructions)  # until this response is heard
+        self._remember("response", "system", instructions)
+        self._instructed = bool(instructions)
         self._conversation.begin_response(metadata or None)
         await self._link.command(Respond())
 
@@ -129,6 +130,14 @@ class RealtimeCall:
             raise DuplexError("response_cancel_not_active", "Cancellation failed: no active response found.")
         if response is self._conversation.response:
             self._conversation.end_response("cancelled", "client_cancelled")
+            self._forget_instructions()
+
+    def _forget_instructions(self) -> None:
+        """A response's own instructions last until it is heard, or is over."""
+        response = self._conversation.response
+        if self._instructed and (not response or response.item):
+            self._remember("response", "system", "")
+            self._instructed = False
 
     def _item(self, event: Json, verb: str) -> Item:
         item = self._conversation.items.get(str(event.get("item_id")))
