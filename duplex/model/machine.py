@@ -24,8 +24,8 @@ def choose_device(wanted: str | None) -> torch.device:
 
 
 def free_bytes(device: torch.device) -> int:
-    gc.collect()  # an earlier model may be waiting in a reference cycle
     if device.type == "cuda":
+        gc.collect()  # an earlier model may be waiting in a reference cycle
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     try:

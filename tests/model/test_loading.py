@@ -115,7 +115,7 @@ def test_moshi_has_eight_depth_steps_and_no_persona(tmp_path):
 
 
 def test_too_little_memory_says_what_is_needed_and_what_helps():
-    with pytest.raises(DuplexError, match=r"needs 1\d\.\d GB .* 15\.5 GB is free on the GPU.*--int8-weights"):
+    with pytest.raises(DuplexError, match=r"needs 20\.\d GB .* 15\.5 GB is free on the GPU.*--int8-weights"):
         plan_budget("7b", Geometry(), EngineOptions(), True, int(15.5 * GB), 0)
 
 
