@@ -105,9 +105,9 @@ class Talker(Caller):
             self._asked_at = None
 
 
-def simulate(mode, calls, seconds, int8_cache):
+def simulate(mode, calls, seconds, int8_cache, seed):
     """None if admission refuses one of the calls."""
-    rng = random.Random(0)
+    rng = random.Random(seed)
     capacity, costs = card(int8_cache)
     rig, talkers = Rig(OldCalls(rng, capacity=capacity, costs=costs)), []
     for _ in range(calls):
@@ -132,15 +132,14 @@ def simulate(mode, calls, seconds, int8_cache):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=180, help="of simulated conversation")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--int8-cache", action="store_true")
-    parser.add_argument(
-        "--turn-calls", type=float, nargs="+", default=[1, 1.5, 1.9, 2], metavar="X", help="times duplex's"
-    )
+    parser.add_argument("--turn-calls", type=float, nargs="+", default=[1, 1.5, 2], metavar="X", help="times duplex's")
     arguments = parser.parse_args()
     most = card(arguments.int8_cache)[0].pages // window_pages(3000)
     runs = [("duplex", most), ("duplex", most + 1), *(("turn", round(most * times)) for times in arguments.turn_calls)]
     for mode, calls in runs:
-        result = simulate(mode, calls, arguments.seconds, arguments.int8_cache)
+        result = simulate(mode, calls, arguments.seconds, arguments.int8_cache, arguments.seed)
         if result is None:
             print(f"{mode:6} {calls:3} calls: refused")
             continue
