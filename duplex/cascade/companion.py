@@ -16,7 +16,6 @@ from duplex.serving.line import Line
 from duplex.streaming.buffers import Signal
 
 LEAST_SPEECH_MS = 100
-MOST_TURN_CHARACTERS = MAX_TEXT_CHARS
 ANSWER_TIMEOUT_S = 60.0  # between pieces, for any answerer
 
 log = logging.getLogger("duplex")
@@ -94,9 +93,7 @@ class Companion:
                 self._line.wake_worker()
         except Exception:
             log.exception("A failure ended session %s", self._line.id)
-            self._line.close(
-                DuplexError("internal_error", f"Session {self._line.id} failed. The engine's log says why.")
-            )
+            self._line.fail()
 
     async def _take(self, note: Note, is_latest: bool) -> None:
         match note:
@@ -119,7 +116,7 @@ class Companion:
         if self._at_pause and self._at_pause[:2] == (spoken.turn_id, spoken.speech_ms):
             return self._at_pause[2]
         text = await self._transcribe(spoken.pcm) if spoken.speech_ms >= LEAST_SPEECH_MS else ""
-        return f"{self._earlier} {text}".strip()[-MOST_TURN_CHARACTERS:]
+        return f"{self._earlier} {text}".strip()[-MAX_TEXT_CHARS:]
 
     async def _guess(self, pause: Spoken) -> None:
         with contextlib.suppress(DuplexError):  # the turn's end tries again, and reports it

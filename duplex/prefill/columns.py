@@ -8,7 +8,6 @@ CODES = 8  # audio codes in a frame, for each speaker
 CARD = 2048  # entries in a codebook
 STREAMS = 1 + 2 * CODES
 TEXT, AGENT, USER = 0, slice(1, 1 + CODES), slice(1 + CODES, STREAMS)
-SPOKEN = slice(0, 1 + CODES)  # what the model predicts: text, then the agent's codes
 DELAYS = np.array([0, *[0, 1, 1, 1, 1, 1, 1, 1] * 2])
 DELAYED = DELAYS.astype(bool)
 

@@ -40,6 +40,10 @@ class Line:
         if options.greeting:
             self.inbox.put(Say(options.greeting) if isinstance(options.greeting, str) else Respond())
 
+    def fail(self) -> None:
+        """End the call for a fault of ours, once it has been logged."""
+        self.close(DuplexError("internal_error", f"Session {self.id} failed. The engine's log says why."))
+
     def close(self, error: DuplexError | None = None) -> None:
         """From either side."""
         self.outbox.close(error)

@@ -18,7 +18,7 @@ class Histogram:
 class Stats:
     steps: int = 0
     frames: int = 0  # rows, over all steps
-    late_frames: int = 0  # real-time frames of a running call or reply that left over 80 ms after they arrived
+    late_frames: int = 0  # real-time frames that missed their deadline, as `Call.is_late` judges it
     prefilled_frames: int = 0
     moved_pages: int = 0
     refusals: int = 0

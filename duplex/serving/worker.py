@@ -149,7 +149,7 @@ class Worker:
         """A failure ends the calls that the work was for, and no others."""
         log.exception("A failure ended these sessions: %s", ", ".join(call.line.id for call in calls))
         for call in calls:
-            call.line.close(DuplexError("internal_error", f"Session {call.line.id} failed. The engine's log says why."))
+            call.line.fail()
 
     def close_all(self, error: DuplexError) -> None:
         for line in [*self.arrivals.copy(), *(call.line for call in list(self.calls.values()))]:

@@ -22,7 +22,6 @@ from tests.support.server import eventually, serving
 
 EVENT = pydantic.TypeAdapter(RealtimeServerEvent)
 TURN = joined(tone(0.8), silence(0.64))
-MANUAL = {"input": {"turn_detection": None}}
 
 
 class Client:

@@ -17,6 +17,7 @@ from duplex import AudioEvent, DuplexError, DuplexSession, ErrorEvent, Transcrip
 from duplex.frames import FRAME_MS, FRAME_SAMPLES, SAMPLE_RATE, SILENT_FRAME, Pcm
 from duplex.streaming.files import AudioFile
 from duplex.streaming.pcm import faded, to_int16
+from duplex_clients.terminal import printable
 
 
 @dataclass(frozen=True)
@@ -125,11 +126,6 @@ class Timeline:
         self._file.writeframesraw(to_int16(self._newest))
 
 
-def _printable(text: str) -> str:
-    """A model's words must not reach the terminal as control codes."""
-    return "".join(c if c.isprintable() else " " for c in text)
-
-
 async def converse(session: DuplexSession, recording: Recording, advance: Callable[[float], None]) -> None:
     samples = 0
 
@@ -151,7 +147,7 @@ async def converse(session: DuplexSession, recording: Recording, advance: Callab
                 advance((event.at_ms - reached_ms) / 1000)
                 reached_ms = event.at_ms
             elif isinstance(event, TranscriptEvent) and event.final and event.text:
-                print(f"{recording.source}: {event.role}: {_printable(event.text)}")
+                print(f"{recording.source}: {event.role}: {printable(event.text)}")
             elif isinstance(event, WarningEvent | ErrorEvent):
                 print(f"duplex: {recording.source}: {event.message}", file=sys.stderr)
         frames = -(-samples // FRAME_SAMPLES)

@@ -1,6 +1,7 @@
 """Results in words and rows, for the terminal and for the report."""
 
 from duplex_clients.harness.results import COUNTS, MEASURES, STATISTICS, Results
+from duplex_clients.terminal import printable
 
 
 def headline(results: Results) -> str:
@@ -44,5 +45,4 @@ def for_terminal(results: Results) -> str:
     table = [f"{label:30}" + "".join(f"{cell:>9}" for cell in cells) for label, *cells in rows(results)]
     lines = [headline(results), "", *table, "", *findings(results), results["verdict"].upper()]
     lines += [f"  {reason}" for reason in results["reasons"]]
-    # A server's words must not reach the terminal as control codes.
-    return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
+    return "\n".join(map(printable, lines))

@@ -18,7 +18,6 @@ from duplex.model.personaplex.weights import Weights
 from duplex.prefill.columns import CARD, CODES
 
 STEPS = 2  # transformer steps in a frame
-SCRATCH_SLOT = 0  # for padding rows, and for rows that must leave their own state alone
 
 
 def ring_pages(stack: Stack, max_frames: int) -> int:
