@@ -67,7 +67,7 @@ async def measure(**options):
     async with Engine("cascade", **options) as engine:
         runtime, marks, microphone = engine._runtime, {}, []
         voice = runtime.model.prepare(None, "john")
-        questions = [(await runtime.model._helper.call("speak", voice, text))[0] for text in QUESTIONS]
+        questions = [(await runtime.model._helper.call("speak", voice, text, 0))[0] for text in QUESTIONS]
         timed(runtime.cascade, marks)
 
         async def talk(session):

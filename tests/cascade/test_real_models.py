@@ -31,8 +31,9 @@ def server():
 
 @pytest.fixture(scope="module")
 def spoken(server):
+    """Greedy speech, which is the same every time. Whisper mishears the odd random take."""
     model = server.runtime.model
-    return lambda text: model._helper.submit("speak", model.prepare(None, None), text).result()[0]
+    return lambda text: model._helper.submit("speak", model.prepare(None, None), text, None, True).result()[0]
 
 
 def test_with_no_gpu_the_default_is_the_cascade_and_says_why(server):
@@ -49,14 +50,25 @@ def test_a_model_asked_for_by_name_never_falls_back():
 
 async def test_a_question_over_the_socket_is_answered_aloud(server, spoken):
     question = joined(silence(0.5), spoken("What is the capital of France?"), silence(1))
-    events = await converse(DuplexSession.connect(server.url, realtime=False), question)
+    events = await converse(DuplexSession.connect(server.url, realtime=False, greedy=True), question)
     assert "capital of france" in of_type(events, "transcript")[0].text.lower()
     assert "Paris" in await server.runtime.cascade.transcribe(audio_of(events))
 
 
+async def test_the_speaker_obeys_seed_and_greedy(server):
+    async def take(**options):
+        session = DuplexSession.connect(server.url, greeting="Hello, and welcome.", realtime=False, **options)
+        return audio_of(await converse(session, silence(0.1))).tobytes()
+
+    seeded, greedy = await take(seed=1), await take(greedy=True, seed=1)
+    assert len({seeded, greedy, await take(seed=2**64 - 1), await take(), await take()}) == 5
+    assert seeded == await take(seed=1) and greedy == await take(greedy=True)
+
+
 async def test_words_are_timed_to_their_audio(server):
     greeting = "Good morning, everyone. The train leaves from platform nine."
-    events = await converse(DuplexSession.connect(server.url, greeting=greeting, realtime=False), silence(0.1))
+    session = DuplexSession.connect(server.url, greeting=greeting, realtime=False, seed=0)
+    events = await converse(session, silence(0.1))
     assert "".join(event.text for event in of_type(events, "text")) == f" {greeting}"
     cut = next(event.at_ms for event in of_type(events, "text") if "leaves" in event.text)
     before = (
@@ -66,7 +78,7 @@ async def test_words_are_timed_to_their_audio(server):
 
 
 async def test_an_interrupted_answer_stays_in_the_history_only_as_far_as_it_was_heard(server, spoken):
-    async with DuplexSession.connect(server.url, realtime=False) as session:
+    async with DuplexSession.connect(server.url, realtime=False, seed=0) as session:
         first, second = spoken("Why is the sky blue?"), spoken("Wait, what is the capital of Italy?")
         await session.send(joined(first, silence(1.6), second, silence(1)))
         events = await until(session, "interrupted")

@@ -30,8 +30,9 @@ PAUSES_S = {".": 0.3, "!": 0.3, "?": 0.3, ",": 0.15, ";": 0.2, ":": 0.2}
 
 
 class SpeakerStream(Stream):
-    def __init__(self, helper: Helper, voice: Path, realtime: bool) -> None:
-        self._helper, self._voice, self._realtime = helper, voice, realtime
+    def __init__(self, helper: Helper, voice: Path, options: SessionOptions) -> None:
+        self._helper, self._voice, self._realtime = helper, voice, options.realtime
+        self._draws = options.seed, options.greedy
         self._making: Future[Speech] | None = None
         self.gaps = 0  # frames of silence inside an utterance, because its next words were not ready
         self.stop()
@@ -81,7 +82,7 @@ class SpeakerStream(Stream):
             return
         hurry = self._realtime and self._waited >= PATIENCE_FRAMES and len(self._pcm) < LOW_S * SAMPLE_RATE
         if count := next_clause(self._text, self._final, hurry):
-            self._making = self._helper.submit("speak", self._voice, self._text[:count])
+            self._making = self._helper.submit("speak", self._voice, self._text[:count], *self._draws)
             self._text, self._waited = self._text[count:], 0
 
     def step(self) -> Output | Exception:
@@ -138,7 +139,7 @@ class Speaker(Model[SpeakerStream]):
         return self._loaded[name]
 
     def open(self, persona: Path, options: SessionOptions, slot: int) -> SpeakerStream:
-        return SpeakerStream(self._helper, persona, options.realtime)
+        return SpeakerStream(self._helper, persona, options)
 
     def step(self, rows: Sequence[Row[SpeakerStream]]) -> list[Output | Exception]:
         return [row.stream.step() if row.directive is Directive.SAY else Output(SILENT_FRAME.copy()) for row in rows]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from duplex.frames import SAMPLE_RATE, Pcm
+from duplex.model.speaker.noise import NoiseFedSession, draw_noise
 from duplex.streaming.resample import Resampler
 
 Speech = tuple[Pcm, list[tuple[int, str]]]  # the audio, and each word with the sample where it starts
@@ -35,16 +36,17 @@ class Piper:
         options = onnxruntime.SessionOptions()
         options.enable_cpu_mem_arena = False  # it would keep the memory of the longest clause
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        session = onnxruntime.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])
+        session = NoiseFedSession(graph, options)
         config = PiperConfig.from_dict(json.loads(Path(f"{path}.json").read_text("utf-8")))
         self._voices[path] = PiperVoice(session=session, config=config)
         self.speak(path, "Ready.")
 
-    def speak(self, path: Path, text: str) -> Speech:
+    def speak(self, path: Path, text: str, seed: int | None = None, greedy: bool = False) -> Speech:
         from piper import SynthesisConfig
 
         self.load(path)
         voice = self._voices[path]
+        voice.session.noise = draw_noise(seed, greedy)
         # Chat models write Markdown, and `[[` would switch Piper to raw phonemes.
         spoken = re.sub(r"[*_#`\[\]\x00-\x1f]", " ", text)
         chunks = list(voice.synthesize(spoken, SynthesisConfig(normalize_audio=False), include_alignments=True))
