@@ -14,8 +14,8 @@ from duplex.model.personaplex.scoring import score
 from tests.support.checkpoints import PROMPT, USER_FRAMES, load
 from tests.support.conversation import opened, step_through
 
-ABSENT = "av cryptography httpx huggingface_hub onnxruntime prometheus_client pyloudnorm scipy silero_vad starlette"
-ABSENT += " tqdm transformers uvicorn uvloop websockets"
+ABSENT = "av cryptography httpx huggingface_hub onnx onnxruntime prometheus_client pyloudnorm scipy silero_vad"
+ABSENT += " starlette tqdm transformers uvicorn uvloop websockets"
 
 
 def test_check_runs_with_only_the_engines_five_libraries(window_folder, tmp_path):

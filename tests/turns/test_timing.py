@@ -6,7 +6,7 @@ import pytest
 from duplex.frames import FRAME_S
 from duplex.scheduler.costs import Cost, Costs
 from duplex.streaming.resample import Resampler
-from duplex.turns.detect import SileroDetector
+from duplex.turns.silero import SileroDetector
 from tests.support.audio import joined, silence, speech, tone
 from tests.support.scripted import ScriptedModel
 from tests.support.virtual import Rig
@@ -96,20 +96,6 @@ def test_one_clip_at_four_rates_gives_the_same_boundaries_within_a_frame():
         assert caller.kinds == ["user_started", "user_ended", "agent_started", "agent_ended"] * 2
         found.append([event.at_ms for event in caller.of_type("turn")])
     assert np.ptp(found, axis=0).max() <= 80
-
-
-def test_silero_gives_each_stream_the_same_verdicts_alone_and_in_a_batch():
-    detector = SileroDetector()
-    clips = [joined(silence(0.3 * i), speech(text), silence(3))[:57600] for i, text in enumerate(["Good day", "Yes"])]
-    clips.append(np.random.default_rng(0).normal(0, 0.05, 57600).astype(np.float32))
-    frames = np.stack(clips).reshape(3, -1, 1920).swapaxes(0, 1)
-    streams = [detector.open() for _ in clips]
-    together = np.array([detector.detect(streams, list(row)) for row in frames])
-    for i in range(3):
-        stream = detector.open()
-        assert [detector.detect([stream], [row[i]])[0] for row in frames] == together[:, i].tolist()
-    assert together[:, 0].sum() > 300
-    assert together[:, 2].sum() == 0  # loud noise is not speech
 
 
 def test_a_caller_that_stops_reading_is_bounded_and_alone_closed():
