@@ -86,6 +86,8 @@ class Call:
             return
 
         if self.line.options.realtime:
+            if not self._queue and not self._ending and self._pacer.at_rest(now):
+                return  # most calls, in most passes
             self._catch_up()
         while self._queue and self._can_take(self._queue[0]):
             item = self._queue.popleft()

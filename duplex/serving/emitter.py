@@ -58,7 +58,7 @@ class Emitter:
         if self._turn is None and self._line.options.mode == "turn":
             return self.silence()
         pcm = faded(output.pcm, self._gain, gain)
-        self.echo.played(pcm.copy(), level(pcm))  # the event's samples are the app's to change
+        self.echo.played(pcm, level(pcm))
         self._gain = gain
         if self._turn is not None:
             self._heard.turns[self._turn].add_frame(output.text)

@@ -72,15 +72,18 @@ class LocalLink(Link):
 
     async def send(self, pcm: Pcm) -> None:
         self._require_input()
-        if not np.isfinite(pcm).all():
-            pcm = np.nan_to_num(pcm, posinf=0, neginf=0)
-            if not self._warned_of_samples:
-                message = "Samples that are not finite were replaced with silence."
-                self.outbox.put(WarningEvent(code="invalid_samples", message=message))
-            self._warned_of_samples = True
+        if not np.abs(pcm).max(initial=0) <= 1:  # true of NaN too
+            pcm = self._repaired(pcm)
         second = self.options.input_rate
         for start in range(0, len(pcm), second):
-            await self._put_frames(self._framer.push(pcm[start : start + second].clip(-1, 1)))
+            await self._put_frames(self._framer.push(pcm[start : start + second]))
+
+    def _repaired(self, pcm: Pcm) -> Pcm:
+        if not self._warned_of_samples and not np.isfinite(pcm).all():
+            message = "Samples that are not finite were replaced with silence."
+            self.outbox.put(WarningEvent(code="invalid_samples", message=message))
+            self._warned_of_samples = True
+        return np.nan_to_num(pcm, posinf=0, neginf=0).clip(-1, 1)
 
     async def command(self, command: Command) -> None:
         if not isinstance(command, Interrupt | Played):

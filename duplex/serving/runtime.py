@@ -20,6 +20,8 @@ from duplex.turns.detect import Detector, load_detector
 
 STUCK_S = 30.0  # for one pass, unless this machine needs over a second for a step
 STOP_WAIT_S = 10.0  # for the running pass; a stuck worker must not hold up the exit
+# A pass visits every call, so with many calls and a quick model, frames gather for a moment and share one.
+GATHER_S_PER_CALL, MOST_GATHER_S = 80e-6, 0.008
 
 log = logging.getLogger("duplex")
 
@@ -103,9 +105,12 @@ class Runtime:
         try:
             while not self.failure:
                 self._work.clear()
-                self.busy_since = time.monotonic()
+                self.busy_since = started = time.monotonic()
                 more = self.worker.run_pass()
                 self.busy_since = None
+                gather_s = min(GATHER_S_PER_CALL * len(self.worker.calls), MOST_GATHER_S)
+                if (left := started + gather_s - time.monotonic()) > 0:
+                    time.sleep(left)
                 if not more:
                     self._work.wait(self.worker.wake_at() - time.monotonic() if self.worker.calls else None)
         except Exception:

@@ -93,7 +93,7 @@ class Inbox(Generic[T]):
         self._wake_worker()
 
     def collect(self) -> list[T]:
-        return [self._items.popleft() for _ in range(len(self._items))]
+        return [self._items.popleft() for _ in range(len(self._items))] if self._items else []
 
     def done(self) -> None:
         self._done += 1

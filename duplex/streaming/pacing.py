@@ -39,6 +39,10 @@ class Pacer:
         if even_if_input_flows or now - self._last_arrival > 2 * FRAME_S:
             self.next_tick = now
 
+    def at_rest(self, now: float) -> bool:
+        """Whether no silence is due, and there is no lag to make up or report."""
+        return now < self.next_tick and not (self._owed or self._skipped_ms or self._dropped_ms)
+
     def tick(self, now: float) -> bool:
         """Whether a frame of silence is due."""
         if now < self.next_tick:

@@ -24,7 +24,7 @@ def as_mono(samples: Any) -> Pcm:
             "For 16-bit bytes, use numpy.frombuffer(data, numpy.int16).",
         )
     if samples.dtype.kind == "i" and samples.dtype.itemsize == 2:
-        pcm: Pcm = samples.astype(np.float32) / np.float32(32768)
+        pcm: Pcm = np.multiply(samples, 1 / 32768, dtype=np.float32)
     elif samples.dtype.kind == "f":
         pcm = samples.astype(np.float32)
     else:
@@ -60,7 +60,9 @@ class Framer:
         self._rest: Pcm = np.zeros(0, np.float32)
 
     def push(self, pcm: Pcm) -> list[Pcm]:
-        return self._split(np.concatenate([self._rest, self._resampler.push(pcm)]))
+        """The frames may be views of `pcm`."""
+        pcm = self._resampler.push(pcm)
+        return self._split(np.concatenate([self._rest, pcm]) if len(self._rest) else pcm)
 
     def flush(self) -> list[Pcm]:
         """All that is left, padded with silence to a whole frame."""

@@ -13,17 +13,18 @@ ROUNDING = 1e-5
 LOUDEST_ECHO = 0.5  # of the agent's recent level
 FAINT = 0.03  # below this share of it, anything is taken for echo
 ALIKE = 0.6  # normalised correlation
+_MEAN = np.full(DECIMATION, 1 / DECIMATION, np.float32)
 
 
 class EchoGate:
     """Echo is quieter than what was played, and has its shape. A quiet user has only the first in common with it."""
 
     def __init__(self) -> None:
-        self._played: deque[tuple[Pcm, float]] = deque(maxlen=HISTORY_FRAMES)
+        self._played: deque[tuple[bytes, float]] = deque(maxlen=HISTORY_FRAMES)
 
     def played(self, pcm: Pcm, loudness: float) -> None:
         """One frame of output for each frame of input, silence included."""
-        self._played.append((pcm, loudness))
+        self._played.append((pcm.tobytes(), loudness))  # a copy: the event's samples are the app's to change
 
     def is_echo(self, heard: Pcm) -> bool:
         reference = max((loudness for _, loudness in self._played), default=0.0)
@@ -32,13 +33,17 @@ class EchoGate:
             return False
         if loudness < reference * FAINT:
             return True
-        frame = _decimate(heard)
-        played = np.pad(_decimate(np.concatenate([pcm for pcm, _ in self._played])), len(frame))
-        energies = np.concatenate([[0], np.cumsum(np.square(played, dtype=np.float64))])
-        norms = np.sqrt((energies[len(frame) :] - energies[: -len(frame)]) * frame.dot(frame))
-        likeness = np.fft.irfft(np.fft.rfft(played, FFT_SIZE) * np.fft.rfft(frame, FFT_SIZE).conj())[: len(norms)]
-        return bool((np.abs(likeness) > ALIKE * norms + ROUNDING * norms.max()).any())
+        history = np.frombuffer(b"".join(pcm for pcm, _ in self._played), np.float32)
+        size = len(heard) // DECIMATION
+        both = np.zeros((2, FFT_SIZE))
+        frame, played = both[0, :size], both[1, : len(history) // DECIMATION + 2 * size]
+        frame[:], played[size:-size] = _decimate(heard), _decimate(history)
+        spectra, energies = np.fft.rfft(both), np.square(played).cumsum()
+        # For each delay: the two signals' product, and the most that it could be. Both are squared.
+        possible = (energies[size:] - energies[:-size]) * frame.dot(frame)
+        likeness = np.square(np.fft.irfft(spectra[1] * spectra[0].conj())[1 : len(possible) + 1])
+        return bool((likeness - ALIKE**2 * possible).max() > ROUNDING**2 * possible.max())
 
 
 def _decimate(pcm: Pcm) -> Pcm:
-    return pcm.reshape(-1, DECIMATION) @ np.full(DECIMATION, 1 / DECIMATION, np.float32)
+    return pcm.reshape(-1, DECIMATION) @ _MEAN
