@@ -1,5 +1,7 @@
 """The unit of everything: one 80 ms frame of mono audio."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,4 +24,4 @@ def frames_in(ms: int) -> int:
 
 def level(pcm: Pcm) -> float:
     """Root mean square."""
-    return float(np.sqrt(pcm.dot(pcm) / max(len(pcm), 1)))
+    return math.sqrt(float(pcm.dot(pcm)) / max(len(pcm), 1))

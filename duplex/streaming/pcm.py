@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from duplex.errors import DuplexError
 from duplex.frames import FRAME_SAMPLES, SAMPLE_RATE, Pcm
@@ -24,7 +25,7 @@ def as_mono(samples: Any) -> Pcm:
             "For 16-bit bytes, use numpy.frombuffer(data, numpy.int16).",
         )
     if samples.dtype.kind == "i" and samples.dtype.itemsize == 2:
-        pcm: Pcm = np.multiply(samples, 1 / 32768, dtype=np.float32)
+        pcm = from_int16(samples)
     elif samples.dtype.kind == "f":
         pcm = samples.astype(np.float32)
     else:
@@ -37,6 +38,11 @@ def as_mono(samples: Any) -> Pcm:
             "invalid_audio", f"Cannot tell the channels from the samples in shape {pcm.shape}. Send mono."
         )
     return np.asarray(pcm.mean(int(np.argmin(pcm.shape))))
+
+
+def from_int16(samples: NDArray[np.int16]) -> Pcm:
+    pcm: Pcm = np.multiply(samples, 1 / 32768, dtype=np.float32)
+    return pcm
 
 
 def to_int16(pcm: Pcm) -> bytes:

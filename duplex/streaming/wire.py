@@ -15,7 +15,7 @@ from duplex.config import check_session_options, check_update
 from duplex.errors import DuplexError
 from duplex.events import AudioEvent, Event, FrameTrace
 from duplex.frames import Pcm
-from duplex.streaming.pcm import as_mono, to_int16
+from duplex.streaming.pcm import from_int16, to_int16
 
 PATH = "/v1/duplex"
 MAX_MESSAGE_BYTES = 17 * 2**20  # the largest voice file, in base64
@@ -25,6 +25,10 @@ WINDOW_MESSAGES, WINDOW_SECONDS = 256, 5.0  # a client that keeps within both is
 
 _COMMANDS: dict[str, Any] = {kind.__name__.lower(): kind for kind in commands.Command.__args__}
 _EVENTS: dict[str, Any] = {kind.type: kind for kind in events.Event.__args__}
+_FIELDS = {
+    kind: [field.name for field in dataclasses.fields(kind) if field.init]
+    for kind in (*_COMMANDS.values(), *_EVENTS.values(), FrameTrace)
+}
 
 
 def _invalid(problem: str) -> DuplexError:
@@ -86,7 +90,7 @@ def decode_command(fields: dict[str, Any]) -> Command:
         raise _invalid(f"Unknown message type {name[:40]!a}. The commands are: {', '.join(_COMMANDS)}.")
     if name == "update":
         return Update(check_update(_unpack_options(fields.get("options"))))
-    known = [field.name for field in dataclasses.fields(_COMMANDS[name])]
+    known = _FIELDS[_COMMANDS[name]]
     try:
         command: Command = _COMMANDS[name](**{key: fields[key] for key in known if key in fields})
     except TypeError:
@@ -106,7 +110,8 @@ def decode_pcm(data: bytes, encoding: str) -> Pcm:
     dtype = np.dtype(ENCODINGS[encoding])
     if len(data) % dtype.itemsize:
         raise DuplexError("invalid_audio", f"{len(data)} bytes is not a whole number of {encoding} samples.")
-    return as_mono(np.frombuffer(data, dtype))
+    samples = np.frombuffer(data, dtype)
+    return from_int16(samples) if encoding == "s16" else samples.astype(np.float32)
 
 
 def encode_event(event: Event, encoding: str) -> str | bytes:
@@ -121,7 +126,7 @@ def encode_event(event: Event, encoding: str) -> str | bytes:
 def decode_audio(data: bytes, encoding: str) -> AudioEvent:
     end = 4 + int.from_bytes(data[:4], "little")
     header = parse(data[4:end])
-    trace = FrameTrace(**{key: header[key] for key in vars(FrameTrace()) if key in header})
+    trace = FrameTrace(**{key: header[key] for key in _FIELDS[FrameTrace] if key in header})
     event: AudioEvent = _build(AudioEvent, {**header, "pcm": decode_pcm(data[end:], encoding), "_trace": trace})
     return event
 
@@ -134,6 +139,6 @@ def decode_event(fields: dict[str, Any]) -> Event | None:
 
 def _build(kind: Any, fields: dict[str, Any]) -> Any:
     try:
-        return kind(**{field.name: fields[field.name] for field in dataclasses.fields(kind) if field.init})
+        return kind(**{name: fields[name] for name in _FIELDS[kind]})
     except KeyError as missing:
         raise _invalid(f"The server sent a {kind.type} event without {missing}.") from None

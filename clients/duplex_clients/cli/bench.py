@@ -109,9 +109,14 @@ def run(arguments: argparse.Namespace) -> int:
 async def _measure(load: Load, limits: dict[str, float], search: bool, check_determinism: bool) -> Results:
     async def attempt(sessions: int) -> Results:
         this = dataclasses.replace(load, sessions=sessions)
+
+        def progress(traces: list[Trace]) -> None:
+            gc.freeze()  # a collection over all that has been recorded would be measured as the server's delay
+            _show_progress(this, traces)
+
         gc.collect()
-        gc.freeze()  # a full collection in the middle of a run would be measured as the server's delay
-        traces = await run_load(this, lambda traces: _show_progress(this, traces))
+        gc.freeze()
+        traces = await run_load(this, progress)
         gc.unfreeze()
         results = judge(collect(this, traces), limits)
         _status("")

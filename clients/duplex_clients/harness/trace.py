@@ -10,6 +10,7 @@ from duplex.frames import SAMPLE_RATE, Pcm
 
 AUDIBLE = 0.005  # about -46 dBFS
 BLOCK = SAMPLE_RATE // 200  # sound is located to 5 ms
+_MEAN = np.full(BLOCK, 1 / BLOCK, np.float32)
 
 Purpose = Literal["question", "fragment", "interruption", "backchannel"]
 
@@ -66,5 +67,5 @@ class Trace:
 
 def sound_in(pcm: Pcm) -> tuple[float, float] | None:
     blocks = pcm[: len(pcm) - len(pcm) % BLOCK].reshape(-1, BLOCK)
-    loud = np.flatnonzero(np.einsum("ij,ij->i", blocks, blocks) > BLOCK * AUDIBLE**2)
+    loud = (np.square(blocks).dot(_MEAN) > AUDIBLE**2).nonzero()[0]
     return (int(loud[0]) * BLOCK / SAMPLE_RATE, int(loud[-1] + 1) * BLOCK / SAMPLE_RATE) if len(loud) else None
