@@ -32,8 +32,8 @@ def gate(x: Tensor) -> Tensor:
 
 def embed_sum(table: Tensor, tokens: Tensor, offsets: Tensor) -> Tensor:
     """Sum one row of `table` per stream. Stream k's rows start at `offsets[k]`, and token -1 adds nothing."""
-    rows = F.embedding(tokens.clamp(min=0) + offsets, table)  # [tokens, streams, dim]
-    return (rows * (tokens >= 0)[..., None]).sum(1)
+    present = (tokens >= 0).to(table.dtype)
+    return F.embedding_bag(tokens.clamp(min=0) + offsets, table, per_sample_weights=present, mode="sum")
 
 
 def rope_write(
