@@ -1,6 +1,7 @@
 """Whisper, SmolLM2 and Piper themselves."""
 
 import asyncio
+import contextlib
 import subprocess
 import sys
 
@@ -8,11 +9,14 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from openai import AsyncOpenAI
 
 from duplex import DuplexError, DuplexSession
 from duplex.config import EngineOptions
 from duplex.model.load import load_model
 from duplex.serving.runtime import Runtime
+from tests.server.test_chat import Listener, connect, pages
+from tests.server.test_realtime import Client
 from tests.support.audio import joined, silence, tone
 from tests.support.cli import ROOT
 from tests.support.conversation import audio_of, converse, of_type, until
@@ -42,6 +46,18 @@ def test_with_no_gpu_the_default_is_the_cascade_and_says_why(server):
     assert "needs a GPU" in info.notice and "--model nvidia/personaplex-7b-v1" in info.notice
 
 
+@pytest.mark.parametrize(("free_gb", "reason"), [(8, "GB"), (80, "Accept its licence")])
+def test_a_small_gpu_or_a_gated_model_also_gives_the_cascade(free_gb, reason, monkeypatch):
+    def gated(name, options):
+        raise DuplexError("model_gated", "Accept its licence.")
+
+    monkeypatch.setattr("duplex.model.personaplex.load.choose_device", lambda name: torch.device("cuda"))
+    monkeypatch.setattr("duplex.model.personaplex.load.free_bytes", lambda device: free_gb * 10**9)
+    monkeypatch.setattr("duplex.model.personaplex.load.find_checkpoint", gated)
+    with contextlib.closing(load_model(None, EngineOptions())) as model:
+        assert model.info.name == "cascade" and reason in model.info.notice
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_a_model_asked_for_by_name_never_falls_back():
     with pytest.raises(DuplexError, match="no GPU"):
@@ -53,6 +69,26 @@ async def test_a_question_over_the_socket_is_answered_aloud(server, spoken):
     events = await converse(DuplexSession.connect(server.url, realtime=False, greedy=True), question)
     assert "capital of france" in of_type(events, "transcript")[0].text.lower()
     assert "Paris" in await server.runtime.cascade.transcribe(audio_of(events))
+
+
+async def test_a_moshi_client_with_a_stock_voice_gets_an_answer(server, spoken):
+    question = joined(silence(0.5), spoken("What is the capital of France?"), silence(1))
+    async with connect(f"{server.url}/api/chat?voice_prompt=NATF0.pt&text_prompt=") as socket:
+        await socket.send(b"\x01" + b"".join(pages(question)))
+        listener = Listener(socket)
+        await asyncio.wait_for(listener.until(lambda: "Paris" in listener.text), 60)
+    assert np.abs(listener.pcm).max() > 0.05 and not listener.errors
+
+
+async def test_the_openai_sdk_with_a_stock_voice_gets_an_answer(server, spoken):
+    sdk = AsyncOpenAI(api_key="unused", base_url=f"{server.http}/v1")
+    async with sdk, sdk.realtime.connect(model="gpt-realtime") as connection:
+        client = Client(connection)
+        await client.update(audio={"output": {"voice": "marin"}})
+        await client.append(joined(silence(0.5), spoken("What is the capital of France?"), silence(1)))
+        done = await client.until("response.done")
+    assert "Paris" in done.response.output[0].content[0].transcript
+    assert len(client.joined("output_audio")) > 10
 
 
 async def test_the_speaker_obeys_seed_and_greedy(server):
