@@ -12,7 +12,7 @@ import pytest
 from duplex import DuplexError
 from duplex.cascade.history import DEFAULT_PROMPT, MOST_CHARACTERS, History
 from duplex.cascade.parts import Cascade
-from duplex.config import EngineOptions
+from duplex.config import EngineOptions, SessionOptions
 from duplex.model.speaker.clauses import next_clause
 from duplex.model.speaker.model import SpeakerStream
 from tests.support.audio import joined, silence, tone
@@ -245,6 +245,6 @@ async def test_a_long_manual_turn_sent_during_a_reply_is_transcribed_whole():
 
 def test_a_speaker_that_fails_is_not_waited_for():
     (failed := Future()).set_exception(DuplexError("helper_failed", "no"))
-    stream = SpeakerStream(SimpleNamespace(submit=lambda *arguments: failed), None, realtime=False)
+    stream = SpeakerStream(SimpleNamespace(submit=lambda *arguments: failed), None, SessionOptions(realtime=False))
     stream.say("Hello.", final=True)
     assert not stream.stalled and stream.step() is failed.exception()
