@@ -121,7 +121,7 @@ async def _measure(load: Load, limits: dict[str, float], search: bool, check_det
         results = judge(collect(this, traces), limits)
         _status("")
         if search:
-            print(f"{sessions} callers: {results['verdict']}", file=sys.stderr)
+            print(f"{sessions} at once: {results['verdict']}", file=sys.stderr)
             await asyncio.sleep(SETTLE_S)
         return results
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from duplex_clients.harness.trace import Trace
 MODEL_DELAY_FRAMES = 3  # Moshi's server drops its first input, and its model and Opus each hold one back
 ONSET_SLACK_S = 0.5
 PROBE_WAIT_S = 300.0
+LOADED_S = 1.0  # a quick model can finish a probe between two of the others' frames, so it is repeated for this long
 
 
 def faults(trace: Trace, scenario: Scenario) -> set[str]:
@@ -111,17 +113,24 @@ async def determinism(load: Load, server: dict[str, str]) -> dict[str, Any]:
         alone = await probe()
         crowd = asyncio.create_task(run_load(others))
         await asyncio.sleep(1 + others.sessions * STAGGER_S)
-        loaded = await probe()
+        loaded, until = [], time.monotonic() + LOADED_S
+        while time.monotonic() < until:
+            loaded.append(await probe())
     except (DuplexError, TimeoutError) as error:
         return {"checked": False, "reason": str(error)[:200] or "The call timed out."}
     finally:
         if crowd:
             crowd.cancel()
             await asyncio.wait([crowd])
+    agreeing, frames = min(_agreeing(alone, repeat) for repeat in loaded), max(map(len, [alone, *loaded]))
+    required = server.get("precision") == "float32"
+    return {"checked": True, "required": required, "agreeing_frames": agreeing, "frames": frames}
+
+
+def _agreeing(first: list[AudioEvent], second: list[AudioEvent]) -> int:
+    """How many frames come before the first that differs."""
     same = [
         a._trace.piece == b._trace.piece and a.pcm.shape == b.pcm.shape and np.allclose(a.pcm, b.pcm, atol=1e-3)
-        for a, b in zip(alone, loaded, strict=False)
+        for a, b in zip(first, second, strict=False)
     ]
-    agreeing = [*same, False].index(False)
-    required = server.get("precision") == "float32"
-    return {"checked": True, "required": required, "agreeing_frames": agreeing, "frames": max(len(alone), len(loaded))}
+    return [*same, False].index(False)
