@@ -104,7 +104,7 @@ async def test_a_full_server_refuses_before_the_upgrade_and_says_when_to_retry(m
 
 
 async def test_slow_handshakes_and_idle_calls_are_ended():
-    with serving(ScriptedModel(), handshake_s=0.2, idle_s=0.5) as server:
+    with serving(ScriptedModel(), handshake_s=1, idle_s=1.5) as server:
         reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
         writer.write(b"GET /health HTTP/1.1\r\nHost: lo")
         assert await reader.read() == b""
