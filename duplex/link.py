@@ -19,7 +19,7 @@ class Link(ABC):
 
     @abstractmethod
     async def send(self, pcm: Pcm) -> None:
-        """Mono samples at the session's input rate, which the link may keep. Waits while the input buffer is full."""
+        """Mono samples at the session's input rate. Waits while the input buffer is full."""
 
     @abstractmethod
     async def command(self, command: Command) -> None: ...

@@ -76,9 +76,7 @@ class LocalLink(Link):
             pcm = self._repaired(pcm)
         second = self.options.input_rate
         for start in range(0, len(pcm), second):
-            # A frame that was a view of a long recording would keep all of it in memory.
-            piece = pcm[start : start + second].copy() if len(pcm) > second else pcm
-            await self._put_frames(self._framer.push(piece))
+            await self._put_frames(self._framer.push(pcm[start : start + second]))
 
     def _repaired(self, pcm: Pcm) -> Pcm:
         if not self._warned_of_samples and not np.isfinite(pcm).all():

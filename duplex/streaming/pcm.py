@@ -66,9 +66,7 @@ class Framer:
         self._rest: Pcm = np.zeros(0, np.float32)
 
     def push(self, pcm: Pcm) -> list[Pcm]:
-        """The frames may be views of `pcm`."""
-        pcm = self._resampler.push(pcm)
-        return self._split(np.concatenate([self._rest, pcm]) if len(self._rest) else pcm)
+        return self._split(np.concatenate([self._rest, self._resampler.push(pcm)]))
 
     def flush(self) -> list[Pcm]:
         """All that is left, padded with silence to a whole frame."""
