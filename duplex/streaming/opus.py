@@ -9,6 +9,7 @@ import numpy as np
 from duplex.errors import DuplexError
 from duplex.frames import SAMPLE_RATE, Pcm
 from duplex.streaming.ogg import OggReader, Packet, write_page
+from duplex.streaming.pcm import from_int16
 from duplex.streaming.resample import Resampler, import_av
 
 OPUS_RATE = 48_000  # what granule positions count, and what FFmpeg decodes to
@@ -81,6 +82,6 @@ class OpusDecoder:
             (frame,) = self._codec.decode(self._av.Packet(data))
         except (self._av.FFmpegError, ValueError):
             return DuplexError("invalid_audio", "Skipped a packet that is not valid Opus.")
-        pcm = self._resampler.push(frame.to_ndarray()[0] / np.float32(32768))
+        pcm = self._resampler.push(from_int16(frame.to_ndarray()[0]))
         held_back = frame.samples * SAMPLE_RATE // OPUS_RATE - len(pcm)  # at the start only
         return np.pad(pcm, (held_back, 0)) if held_back > 0 else pcm
