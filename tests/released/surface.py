@@ -1,31 +1,28 @@
-"""Reads the public surface off the product. To pin a release, run this in its checkout:
-
-python -m tests.released.surface tests/data/released
-"""
+"""Reads the public names off the product."""
 
 import argparse
-import asyncio
 import dataclasses
-import hashlib
 import importlib
 import inspect
-import json
 import re
-import sys
 import typing
 from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
-from websockets.asyncio.client import connect
+from websockets.sync.client import connect
 
 import duplex
+from duplex.hosted_agent import IncomingCall
+from duplex.options import EngineOptions, SessionOptions
+from duplex.session import Reply
 from duplex_clients.cli.main import COMMANDS
-from tests.support.audio import joined, silence, tone
-from tests.support.scripted import ScriptedModel
-from tests.support.server import serving
 
 SOURCE = Path(duplex.__file__).parents[1]
+HANDED_OUT = {"call": IncomingCall, "reply": Reply}  # an app uses these, and never imports them
+SOCKETS = ("/v1/duplex", "/api/chat", "/v1/realtime", "/v1/live/sessions", "/v1/twilio", "/v1/twilio/CA1")
+POSTS = ("/v1/twilio", "/v1/twilio/CA1", "/v1/realtime/calls", "/v1/realtime/client_secrets", "/v1/live/sessions")
+POSTS += ("/v1/realtime/calls/1/hangup", "/v1/live/sessions/1/hangup")
 
 
 def parameters(function):
@@ -35,22 +32,23 @@ def parameters(function):
 def python_names():
     """Each name, with its parameters if it is a function, or its fields' choices if it is an event."""
     names = {}
-    for name in duplex.__all__:
-        value, names[name] = getattr(duplex, name), None
+    for name, value in ({name: getattr(duplex, name) for name in duplex.__all__} | HANDED_OUT).items():
+        names[name] = parameters(value) if inspect.isfunction(value) else None
         if dataclasses.is_dataclass(value):
             for field in dataclasses.fields(value):
                 choices = typing.get_args(field.type) if typing.get_origin(field.type) is typing.Literal else ()
                 names |= {f"{name}.{field.name}{end}": None for end in ("", *(f"={each}" for each in choices))}
         elif inspect.isclass(value):
-            for member, function in inspect.getmembers(value, inspect.isroutine):
-                if member in vars(value) and (name, member) != ("DuplexSession", "__init__"):
-                    names[f"{name}.{member}"] = parameters(function)
+            for member, found in inspect.getmembers(value):
+                if member == "__init__" and name in ("DuplexSession", *HANDED_OUT):
+                    continue
+                if isinstance(found, property) or (inspect.isroutine(found) and member in vars(value)):
+                    names[f"{name}.{member}"] = parameters(found) if callable(found) else None
     return {name: value for name, value in names.items() if not re.search(r"\._[a-z]", name)}
 
 
 def option_names():
-    module = sys.modules.get("duplex.options") or sys.modules["duplex.config"]
-    kinds = module.SessionOptions, module.EngineOptions
+    kinds = SessionOptions, EngineOptions
     return [f"{kind.__name__}.{field.name}" for kind in kinds for field in dataclasses.fields(kind)]
 
 
@@ -67,74 +65,33 @@ def flags():
     return found
 
 
-def source_text():
+def source_strings():
     files = [path for folder in ("duplex", "server", "clients") for path in (SOURCE / folder).rglob("*.py")]
-    return "".join(path.read_text("utf-8") for path in files)
+    return set(re.findall(r'"(\w+)"', "".join(path.read_text("utf-8") for path in files)))
 
 
 def codes():
-    return sorted(set(re.findall(r'(?:DuplexError\(|[. ]error\(|code=)\s*"([a-z_]+)"', source_text())))
+    """The manual's words that the source has as strings: codes, kinds of event, messages, stages and keys."""
+    manual = "".join(path.read_text("utf-8") for path in (SOURCE / "docs").glob("*.md") if path.stem != "architecture")
+    return sorted(source_strings() & set(re.findall(r'`"?([a-z]\w+)"?`', manual)))
 
 
 def variables():
-    return sorted(set(re.findall(r'"(DUPLEX_[A-Z_]+)"', source_text())))
+    return sorted(name for name in source_strings() if name.startswith("DUPLEX_"))
 
 
-async def routes(server):
+def routes(server):
     found = []
     for path in ("/health", "/ready", "/v1/models"):
         body = httpx.get(server.http + path).raise_for_status().json()
         found += [f"{path} {key}" for key in [*body, *body.get("data", [{}])[0]]]
     for family in text_string_to_metric_families(httpx.get(f"{server.http}/metrics").text):
+        found += [f"/metrics {family.name} {family.type}"]
         found += [f"/metrics {sample.name} {sample.labels}" for sample in family.samples]
-    for path in ("/v1/duplex", "/api/chat", "/v1/realtime"):
-        async with connect(server.url + path, max_queue=None):
+    for path in SOCKETS:
+        with connect(server.url + path, max_queue=None):
             found.append(path)
-    return [each for each in found if "process_" not in each]
-
-
-def s16(*parts):
-    return (joined(*parts) * 32767).astype("<i2").tobytes()
-
-
-async def exchange(server):
-    """What the server says to a client that uses every command. Audio is given as its header and a hash."""
-    script = [
-        s16(silence(0.4), tone(0.8), silence(1.6)),
-        {"type": "interrupt"},
-        {"type": "played", "turn_id": 2, "ms": 300},
-        {"type": "update", "options": {"auto_respond": False, "prompt": "New."}},
-        s16(tone(0.4)),
-        {"type": "clear"},
-        s16(tone(0.4)),
-        {"type": "commit"},
-        {"type": "say", "text": "One mo", "final": False},
-        {"type": "say", "text": "ment."},
-        s16(silence(2)),
-        {"type": "played", "turn_id": 99, "ms": 0},
-        {"type": "respond"},
-        s16(silence(0.8), tone(0.24, hertz=900), silence(0.4), tone(0.8, hertz=900)),
-        {"type": "end"},
-    ]
-    said = []
-    async with connect(f"{server.url}/v1/duplex", max_queue=None) as socket:
-        start = {"type": "start", "options": {"mode": "turn", "realtime": False}, "encoding": "s16"}
-        for each in (start, *script):
-            await socket.send(each if isinstance(each, bytes) else json.dumps(each))
-        async for data in socket:
-            if isinstance(data, bytes):
-                end = 4 + int.from_bytes(data[:4], "little")
-                said.append({**json.loads(data[4:end]), "sha1": hashlib.sha1(data[end:]).hexdigest()[:12]})
-            else:
-                said.append(json.loads(data))
-    varying = ("session_id", "worker", "queue_ms", "compute_ms")
-    return [{k: None if k in varying else v for k, v in each.items()} for each in said if each["type"] != "ack"]
-
-
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    with serving(ScriptedModel()) as server:
-        surface = {"python": python_names(), "options": option_names(), "flags": flags(), "variables": variables()}
-        surface |= {"codes": codes(), "routes": asyncio.run(routes(server))}
-        (folder / "surface.json").write_text(json.dumps(surface, indent=0))
-        (folder / "exchange.jsonl").write_text("\n".join(map(json.dumps, asyncio.run(exchange(server)))))
+    for path in POSTS:  # a route may refuse an empty request, but only the router answers "Not Found"
+        if httpx.post(server.http + path).text not in ("Not Found", "Method Not Allowed"):
+            found.append(f"POST {path}")
+    return [each for each in found if "/metrics process_" not in each]
