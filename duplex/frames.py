@@ -10,6 +10,7 @@ SAMPLE_RATE = 24_000
 FRAME_SAMPLES = 1920
 FRAME_MS = 80
 FRAME_S = FRAME_MS / 1000
+AUDIBLE = 0.004  # a frame's level: about -48 dBFS
 
 Pcm = NDArray[np.float32]
 Tokens = NDArray[np.int64]

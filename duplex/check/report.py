@@ -99,7 +99,9 @@ def check_agreement(model: PersonaPlex, fast_path: FastPathReport | None, out: O
 
 
 def _check_steering(model: PersonaPlex, out: Output) -> tuple[Findings, Tokens]:
-    out.stage("Steering" + (" (these weights are noise, so it means nothing)" if "seeded:" in model.info.name else ""))
+    out.stage(
+        "Steering" + (" (these weights are noise, so they should not obey)" if "seeded:" in model.info.name else "")
+    )
     trials, conversation = try_steering(Stepper(model))
     for label, trial in trials.items():
         out.line(f"{label}: {'obeyed' if trial.obeyed else 'NOT OBEYED'}; {trial.detail}")

@@ -1,16 +1,20 @@
-"""Whether the model obeys the directives that turns and tools rest on. Only real weights can answer that."""
+"""Whether the model obeys the directives that turns and tools rest on. Only trained weights can.
+
+The engine forces tokens on any model, so each trial also asks for something that cannot be forced, and noise fails it.
+"""
 
 from typing import NamedTuple
 
-from duplex.frames import FRAME_MS, SILENT_FRAME, Tokens, frames_in, level
+from duplex.frames import AUDIBLE, FRAME_MS, SILENT_FRAME, Tokens, frames_in
 from duplex.model.base import Directive, Output
 from duplex.model.personaplex.stepper import SteppedCall, Stepper
-from duplex.turns.conversation import AUDIBLE
-from duplex.turns.machine import RESTART_MS
+from duplex.prefill.columns import PAD
 
 SENTENCE = "Your order will arrive on Friday."
+REPLY_MS = 2000  # of a reply that is listened to, and after a script's last word
 PAUSE_FRAMES = 6  # without a word
 LONGEST_WAIT_MS = 8000  # for such a pause
+MOST_WORDY = 0.8  # the share of frames that have text. In speech it is about a third
 
 
 class Trial(NamedTuple):
@@ -27,16 +31,23 @@ def _words(outputs: list[Output]) -> str:
 
 
 def _start(stepper: Stepper, call: SteppedCall) -> Trial:
-    outputs = _run(stepper, call, Directive.START, 1) + _run(stepper, call, Directive.FREE, frames_in(RESTART_MS))
-    first = next((i for i, output in enumerate(outputs) if output.has_word), None)
-    if first is None or max(level(output.pcm) for output in outputs) <= AUDIBLE:
-        return Trial(False, f"no audible word within {RESTART_MS} ms")
-    return Trial(True, f"first word after {first * FRAME_MS} ms: {_words(outputs)[:60]!r}")
+    outputs = _run(stepper, call, Directive.START, 1) + _run(stepper, call, Directive.FREE, frames_in(REPLY_MS))
+    first = next((i for i, output in enumerate(outputs) if output.level > AUDIBLE), None)
+    if first is None:
+        return Trial(False, f"no sound within {REPLY_MS} ms")
+    if sum(output.has_word for output in outputs) > MOST_WORDY * len(outputs):
+        return Trial(False, f"more text than anyone could say in {REPLY_MS} ms: {_words(outputs)[:60]!r}")
+    return Trial(True, f"first sound after {first * FRAME_MS} ms: {_words(outputs)[:60]!r}")
 
 
 def _hold(stepper: Stepper, call: SteppedCall) -> Trial:
-    loudest = max(level(output.pcm) for output in _run(stepper, call, Directive.HOLD, 12)[6:])
-    return Trial(loudest <= AUDIBLE, f"level {loudest:.4f} after half a second, before the engine mutes it")
+    _run(stepper, call, Directive.HOLD, PAUSE_FRAMES)
+    loudest, willing = 0.0, 0
+    for _ in range(PAUSE_FRAMES):
+        loudest = max(loudest, _run(stepper, call, Directive.HOLD, 1)[0].level)
+        willing += int(stepper.model.runner.logits[0][0].argmax()) == PAD
+    detail = f"level {loudest:.4f} after half a second; left alone, {willing} of {PAUSE_FRAMES} frames would be PAD"
+    return Trial(loudest <= AUDIBLE and 2 * willing >= PAUSE_FRAMES, detail)
 
 
 def _say(stepper: Stepper, call: SteppedCall) -> Trial:
@@ -44,10 +55,15 @@ def _say(stepper: Stepper, call: SteppedCall) -> Trial:
     outputs: list[Output] = []
     while call.stream.to_say and len(outputs) < frames_in(10_000):
         outputs += _run(stepper, call, Directive.SAY, 1)
-    outputs += _run(stepper, call, Directive.SAY, 6)
-    audible = sum(level(output.pcm) > AUDIBLE for output in outputs)
-    detail = f"{_words(outputs)!r} took {len(outputs) * FRAME_MS} ms, {audible * FRAME_MS} of them audible"
-    return Trial(_words(outputs) == SENTENCE and 3 * audible > len(outputs), detail)
+    outputs += _run(stepper, call, Directive.SAY, frames_in(REPLY_MS))
+    if failure := next((output.error for output in outputs if output.error), None):
+        return Trial(False, failure.message)
+    if outputs[-1].level > AUDIBLE:
+        return Trial(False, f"still sounding {REPLY_MS} ms after {_words(outputs)!r}")
+    audible = [i for i, output in enumerate(outputs) if output.level > AUDIBLE]
+    frames = 1 + max(audible, default=0)
+    detail = f"{_words(outputs)!r} took {frames * FRAME_MS} ms, {len(audible) * FRAME_MS} of them audible"
+    return Trial(_words(outputs) == SENTENCE and 3 * len(audible) > frames, detail)
 
 
 def _say_at_a_pause(stepper: Stepper) -> Trial:

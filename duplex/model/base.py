@@ -12,7 +12,7 @@ from duplex.errors import DuplexError
 from duplex.events import Codes, ErrorEvent, WarningEvent
 from duplex.frames import Pcm, level
 from duplex.model.reading.lexicon import MOST_WORDS, can_match
-from duplex.options import Mode, SessionOptions
+from duplex.options import SILENCE_MS, Mode, SessionOptions
 from duplex.process import ModelProcess
 from duplex.scheduler.costs import Costs
 from duplex.scheduler.job import Backlog, Capacity, Move
@@ -23,7 +23,7 @@ class Directive(enum.Enum):
 
     FREE = enum.auto()  # whatever the model likes
     HOLD = enum.auto()  # stay silent
-    START = enum.auto()  # begin a word
+    START = enum.auto()  # begin a word, even if the model would rather not
     SAY = enum.auto()  # speak the stream's script and nothing else
 
 
@@ -42,6 +42,7 @@ class ModelInfo:
     has_codes: bool = False  # its frames are tokens, which a call can ask for
     batch_invariant: bool = False  # a call's results do not depend on other calls, to the last bit
     adapters: tuple[str, ...] = ()  # the LoRA adapters that a call may name
+    silence_ms: int = SILENCE_MS  # that ends a user's turn, unless the call sets its own
 
     def require_adapter(self, name: str | None) -> None:
         """Raise unless a call may set `lora` to this."""
@@ -58,7 +59,8 @@ class Output:
     text: str = ""  # whole characters, for people
     piece: str = "PAD"  # the text token, for files
     finished: bool = False  # for a model that knows when its turn is over
-    error: ErrorEvent | None = None  # why the turn is over early; the call goes on
+    error: ErrorEvent | None = None  # what could not be said; the call goes on
+    withdrawn: int = 0  # this many of the latest texts, up to this frame's, turned out to have no sound
     codes: Codes | None = None  # if the call has asked for them
 
     @functools.cached_property

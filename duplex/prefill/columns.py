@@ -17,6 +17,7 @@ DELAYS = np.array([0, *[0, 1, 1, 1, 1, 1, 1, 1] * 2])
 DELAYED = DELAYS.astype(bool)
 
 EPAD, PAD = 0, 3  # text tokens: a word comes next; no word
+FIRST_WORD = 4  # the text tokens before it are those two, BOS and EOS
 UNKNOWN = -1  # a token that is still to be sampled or encoded
 SILENCE = (948, 243, 1178, 546, 1736, 1030, 1978, 2008)  # the codes that keep the agent quiet
 SINE = (430, 1268, 381, 1611, 1095, 1495, 56, 472)  # a tone, which fills the user's stream during the persona

@@ -37,6 +37,7 @@ class Call:
         detector_state: Any,
         reset: Callable[[Job], None],
         stats: Stats,
+        silence_ms: int,
     ) -> None:
         self.channel, self.stream, self.job, self.detector_state = channel, stream, job, detector_state
         self.undetected: deque[Frame] = deque()
@@ -49,6 +50,7 @@ class Call:
             has_answerer=channel.follower_answers,
             is_recorded=channel.recording is not None,
             senses=channel.senses,
+            silence_ms=silence_ms,
         )
         self._reset_cache, self._stats = reset, stats
         self._spoken_with: tuple[SessionOptions, str | None] = channel.options, None

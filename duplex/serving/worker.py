@@ -128,7 +128,9 @@ class Worker:
                 stream, detector_state = self.model.open(channel.persona, channel.options, slot), self._detector.open()
                 backlog = stream if isinstance(self.model, PagedModel) else None
                 job = self.scheduler.add(backlog, slot, always_speaking, channel.options.realtime, self.clock())
-                self.calls[job] = Call(channel, stream, job, detector_state, self._reset, self.stats)
+                self.calls[job] = Call(
+                    channel, stream, job, detector_state, self._reset, self.stats, self.model.info.silence_ms
+                )
                 channel.stopwatch.clock = self.clock
 
     def _reset(self, job: Job) -> None:

@@ -40,7 +40,7 @@ from duplex.events import (
     UserPaused,
     WarningEvent,
 )
-from duplex.frames import FRAME_MS, FRAME_S, SILENT_FRAME, Pcm, frames_in, level
+from duplex.frames import AUDIBLE, FRAME_MS, FRAME_S, SILENT_FRAME, Pcm, frames_in, level
 from duplex.model.base import Output
 from duplex.options import MAX_TEXT_CHARS, SessionOptions
 from duplex.scheduler.job import Demand, Phase
@@ -56,8 +56,6 @@ from duplex.turns.values import Outcome, Restart, Status
 from duplex.turns.verdicts import NO_SENSES, Senses
 from duplex.turns.voice import CallerLevel
 from duplex.turns.waits import AwaitedReply, Deferred, IdleTimer
-
-AUDIBLE = 0.004  # about -48 dBFS
 
 
 class Conversation:
@@ -76,12 +74,13 @@ class Conversation:
         has_answerer: bool,
         is_recorded: bool = False,
         senses: Senses = NO_SENSES,
+        silence_ms: int,  # the model's default
     ) -> None:
         self.over = False
         self._outcomes: list[Outcome] = []
         self._emit, self._answered = self._outcomes.append, has_answerer
         self.script = Script(self._emit)
-        self.machine = TurnMachine(options, self.script, senses)
+        self.machine = TurnMachine(options, self.script, senses, silence_ms)
         self.playback = Playback(self.machine.takes_turns, self._emit)
         self.user = UserAudio(model_takes_audio, self._emit if has_transcriber or senses.intonation else None)
         self._pacer, self._caller = Pacer(), CallerLevel()

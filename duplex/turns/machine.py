@@ -6,7 +6,7 @@ from duplex.commands import Verdict
 from duplex.events import TurnEvent, TurnKind, WarningEvent
 from duplex.frames import FRAME_MS, frames_in
 from duplex.model.base import Directive
-from duplex.options import BARGE_IN_MS, SILENCE_MS, SessionOptions
+from duplex.options import BARGE_IN_MS, SessionOptions
 from duplex.turns.script import Script
 from duplex.turns.table import AGENT_HAS_FLOOR, AGENT_SPEAKING, TRANSITIONS, USER_HAS_TURN, State, Trigger
 from duplex.turns.verdicts import Senses, Verdicts
@@ -16,7 +16,7 @@ from duplex.turns.words import is_question
 YIELD_MS = 1280  # of speech over the agent that has no words yet. The agent then waits, and keeps its place
 ANSWER_MS = 800  # speech that ends this long before the agent's question does is still its answer
 AGENT_QUIET_MS = 800  # PAD and quiet audio that end the agent's turn; PAD alone also falls inside words
-RESTART_MS = 2000  # an agent that stays silent this long is started again, once
+START_WAIT_MS = 4000  # the longest wait for an agent that has been asked to speak
 SCRIPT_WAIT_MS = 10_000  # the longest wait for the first sound of a script
 SCRIPT_TAIL_MS = 2000  # the longest that audio runs on after a script's last word
 MAX_TURN_MS = 60_000  # unless the app sets one: for a model that will not stop, or a script whose text stops coming
@@ -42,7 +42,7 @@ class TurnMachine:
     After any call, take what happened from `drain`. It reads the script, and never changes it.
     """
 
-    def __init__(self, options: SessionOptions, script: Script, senses: Senses) -> None:
+    def __init__(self, options: SessionOptions, script: Script, senses: Senses, silence_ms: int) -> None:
         self.options, self.senses = options, senses
         self.state = State.IDLE
         self.now_ms = 0  # the end of the latest input frame
@@ -50,7 +50,7 @@ class TurnMachine:
         self.verdicts = Verdicts(self.voice)
         self.replies = 0  # times that the agent has been asked to speak
         self.requested = False  # the app asked for the reply that is wanted
-        self._script = script
+        self._script, self._silence_ms = script, silence_ms
         self._outcomes: list[TurnEvent | WarningEvent | Notice] = []
         self._user_turn = self._agent_turn = 0  # the latest of each; ids count from 1 and are never shared
 
@@ -156,7 +156,7 @@ class TurnMachine:
         if self.state in USER_HAS_TURN:
             if self._judges_endings and self.verdicts.ask_ending(self.now_ms):
                 self._outcomes.append(Notice.JUDGE_ENDING)
-            silence_ms = options.silence_ms or SILENCE_MS
+            silence_ms = options.silence_ms or self._silence_ms
             if voice.gap_ms >= (max(silence_ms, self.verdicts.silence_ms) if self._judges_endings else silence_ms):
                 self._end_user_turn("silence", answer=True)
 
@@ -260,10 +260,8 @@ class TurnMachine:
             if self.state not in AGENT_SPEAKING:
                 self._fire(Trigger.AGENT_SPOKE, "say" if self._scripted else "speech")
         elif self.state is State.STARTING:
-            if finished or self._agent_ms >= (SCRIPT_WAIT_MS if self._script.saying else 2 * RESTART_MS):
+            if finished or self._agent_ms >= (SCRIPT_WAIT_MS if self._script.saying else START_WAIT_MS):
                 self.give_up("The agent was asked to speak and stayed silent.")
-            elif self._agent_ms == RESTART_MS:
-                self._kick = True
         elif self.state not in AGENT_SPEAKING and self._script_ran_out:
             self._stop_agent(cut_off=False)  # it had nothing in it to say
 

@@ -88,6 +88,8 @@ class Playback:
         if turn:
             if output.text:
                 turn.pieces.append((turn.length_ms, output.text))
+            for _ in range(min(output.withdrawn, len(turn.pieces))):
+                turn.pieces.pop()
             turn.length_ms += FRAME_MS
             self.has_spoken |= input_index >= 0 or self._index > 0
         if output.text:

@@ -81,7 +81,12 @@ def test_a_script_is_tried_once_a_duplex_call_has_paused(tiny, monkeypatch):
 
     monkeypatch.setattr(Stepper, "step", pausing)
     trial = steering._say_at_a_pause(stepper)
-    assert trial.obeyed and trial.detail.startswith(f"after 960 ms, {steering.SENTENCE!r}"), trial
+    assert trial.detail.startswith(f"after 960 ms, still sounding 2000 ms after {steering.SENTENCE!r}"), trial
+
+
+def test_seeded_weights_fail_every_steering_trial(window_folder):
+    trials, _ = steering.try_steering(Stepper(load(window_folder(200))))
+    assert len(trials) == 5 and not any(trial.obeyed for trial in trials.values()), trials
 
 
 def test_scoring_equals_stepping_and_reuses_the_persona(tiny):

@@ -106,7 +106,7 @@ class Dictation:
 
     def __init__(self, token):
         self.controls = lambda: (token, -1)
-        self.advance = lambda token: None
+        self.advance, self.left_out = lambda token: None, lambda: ""
 
 
 def steering(call, first_output=0):

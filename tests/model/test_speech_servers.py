@@ -87,6 +87,7 @@ async def test_speech_plays_before_its_clause_is_whole_and_stopping_cancels_the_
         ("drop", "hung up"),
         ("stall", "took over 1 s"),
         ("empty", "sent no audio"),
+        ("mute", "made no sound for 'Now mute.'"),
         ("headless", "other than the WAV"),
         ("endless", "of audio for one clause"),
     ],

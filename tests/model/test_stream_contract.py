@@ -76,6 +76,14 @@ def test_pieces_are_said_as_one_text_and_it_asks_for_more_between_them(model, pi
     assert (said.split(), driven.stream.to_say) == (["Hello", "world."], 0)
 
 
+def test_it_has_something_to_say_until_its_last_word_has_been_output(model):
+    driven, said = Driven(model), ""
+    driven.stream.say("Hello world", final=True)
+    while driven.stream.to_say:
+        said += driven.step().text
+    assert said.split() == ["Hello", "world"]
+
+
 WRITTEN = "- Pay **$2.50** 👍 [here](https://example.com), Dr. Ng 😊"
 
 

@@ -51,7 +51,7 @@ class ScriptedStream(Stream):
 
     @property
     def to_say(self):
-        return len(self._script.strip()) + (len(self._speech) if self._scripted else 0)
+        return len(self._script.strip()) + (len(self._speech) + bool(self._chosen) if self._scripted else 0)
 
     @property
     def needs_text(self):

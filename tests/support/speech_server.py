@@ -64,6 +64,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
         samples = to_int16(hum(text, server.rate, request.get("speed", 1)))
+        samples = bytes(len(samples)) if "mute" in text else samples
         body = b"" if "empty" in text else samples if "headless" in text else wav_header(server.rate) + samples
         with contextlib.suppress(ConnectionError):
             self.stream(body, text)

@@ -71,15 +71,8 @@ def test_a_greeting_needs_no_input(greeting, said):
     assert caller.transcripts == [said]
 
 
-def test_an_agent_that_ignores_the_start_is_started_again_after_two_seconds():
-    rig, caller = call(ScriptedModel(ignored_starts=1), greeting=True)
-    rig.run(8)
-    assert caller.first("agent_started").at_ms in range(2000, 2241)
-    assert caller.codes == []
-
-
 def test_an_agent_that_never_speaks_gets_a_warning_and_the_call_goes_on():
-    rig, caller = call(ScriptedModel(ignored_starts=2))
+    rig, caller = call(ScriptedModel(ignored_starts=1))
     rig.finish(caller.send(joined(QUESTION, silence(5), QUESTION, silence(5))).end())
     assert caller.codes == ["no_response"]
     assert caller.kinds == ["user_started", "user_ended", *EXCHANGE]

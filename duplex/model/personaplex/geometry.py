@@ -8,6 +8,7 @@ from typing import Any
 
 from duplex.errors import DuplexError
 from duplex.model.hub import damaged_file
+from duplex.options import SILENCE_MS
 from duplex.prefill.columns import CARD, CODES, DELAYS
 
 MAX_CONFIG_BYTES = 2**20
@@ -48,6 +49,7 @@ class Geometry:
     text_card: int = 32_000
     depth_steps: int = 16  # stored; 8 are used
     takes_persona: bool = True
+    silence_ms: int = SILENCE_MS  # our own key: how long this model's callers may pause within a turn
     mimi: MimiGeometry = field(default_factory=MimiGeometry)
 
 
@@ -198,6 +200,7 @@ def read_geometry(config: ConfigFile, mimi: MimiGeometry, stores_user_steps: boo
         text_card=config.size("text_card", 32_000),
         depth_steps=16 if stores_user_steps else config.size("dep_q", 16 if is_personaplex else 8),
         takes_persona=is_personaplex,
+        silence_ms=config.size("silence_ms", SILENCE_MS),
         mimi=mimi,
     )
 

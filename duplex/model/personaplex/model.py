@@ -71,6 +71,7 @@ class PersonaPlex(PagedModel[PersonaPlexStream]):
             takes_clips=takes_persona,
             adapters=network.adapters.names,
             has_codes=True,
+            silence_ms=network.geometry.silence_ms,
         )
 
     def make_invariant(self) -> None:

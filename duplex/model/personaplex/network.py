@@ -19,9 +19,10 @@ from duplex.model.personaplex.lora import BASE, Adapters, Routing
 from duplex.model.personaplex.lora_files import Adapter
 from duplex.model.personaplex.mimi import CodecState, Cursor, Mimi
 from duplex.model.personaplex.weights import Weights
-from duplex.prefill.columns import CARD, EPAD, PAD, USER
+from duplex.prefill.columns import CARD, EPAD, FIRST_WORD, PAD, USER
 
 MAX_ENCODE_FRAMES = 16  # the most frames that a stream's codec takes in one pass
+ANY_WORD = -2  # if the model picks no word, its likeliest one is forced
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ class StepInputs(NamedTuple, Generic[T]):
 
     column: T  # [batch, 17]: the text token, 8 agent codes and 8 user codes that this step reads
     forced: T  # [batch, 9]: text, then agent codes, to use in place of the sampled ones
-    word: T  # [batch], replaces the text if the model picks a word
+    word: T  # [batch], replaces the text if the model picks a word; or ANY_WORD
     slots: T  # [batch], where in the cache this column goes
     spans: T  # [batch, 5], as `paged_attention` takes them
     tables: T  # [batch, width]: each call's page table
@@ -107,7 +108,9 @@ class Network:
 
         logits = [self.temporal.text_logits(ops, hidden, lora)]
         text = ops.sample(logits[0], inputs.temperature[0], inputs.top_k[0], inputs.uniform[0])
-        text = torch.where((text != PAD) & (text != EPAD), _given_or(inputs.word, text), text)
+        likeliest_word = logits[0][:, FIRST_WORD:].argmax(-1) + FIRST_WORD
+        wordless = torch.where(inputs.word == ANY_WORD, likeliest_word, text)
+        text = torch.where((text == PAD) | (text == EPAD), wordless, _given_or(inputs.word, text))
         tokens = [_given_or(inputs.forced[:, 0], text)]
 
         def choose_code(step: int, code_logits: Tensor) -> Tensor:

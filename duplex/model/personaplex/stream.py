@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from duplex.cache.pages import PAGE
-from duplex.events import Codes
-from duplex.frames import FRAME_SAMPLES, SILENT_FRAME, Tokens
+from duplex.events import Codes, ErrorEvent
+from duplex.frames import FRAME_SAMPLES, SILENT_FRAME, Tokens, level
 from duplex.model.base import Directive, Output, Row, Stream
 from duplex.model.personaplex.geometry import Geometry
+from duplex.model.personaplex.network import ANY_WORD
 from duplex.model.personaplex.runner import HostInputs
-from duplex.model.personaplex.text import ForcedText, PieceJoiner, Tokenizer
+from duplex.model.personaplex.text import ForcedText, PieceJoiner, SoundCheck, Tokenizer
 from duplex.options import SessionOptions
 from duplex.prefill.columns import AGENT, CARD, CODES, EPAD, PAD, SILENCE, TEXT, USER, initial_frame
 from duplex.prefill.persona import Persona, keys_for_adapter
@@ -31,6 +32,14 @@ def uniforms(seeds: Sequence[int], frames: Sequence[int]) -> NDArray[np.float32]
     counters = np.array(frames, np.uint64) * np.uint64(16) + np.arange(1 + CODES, dtype=np.uint64)[:, None]
     bits = mix(mix(np.array(seeds, np.uint64)) ^ counters) >> np.uint64(41)
     return (bits / 2**23).astype(np.float32)
+
+
+def _speech_failure(unsayable: str, unvoiced: str) -> ErrorEvent | None:
+    if not (unsayable or unvoiced):
+        return None
+    faults = {"has no tokens for": unsayable, "made no sound for": unvoiced}
+    told = " and ".join(f"{fault} {text.strip()[:200]!r}" for fault, text in faults.items() if text)
+    return ErrorEvent(code="speech_failed", message=f"The model {told}, so the caller did not hear that.")
 
 
 class PersonaPlexStream(Stream):
@@ -56,6 +65,9 @@ class PersonaPlexStream(Stream):
         self._tokenizer, self._joiner, self._script = tokenizer, PieceJoiner(), ForcedText(tokenizer, options)
         self._options = options
         self._written: str | None = None  # what the pending frame's token stands for, if it is the script's
+        self._started = False  # that token is a forced start's EPAD
+        self._forced = False  # it is the script's, or follows a forced start
+        self._sound = SoundCheck()
         self._temperature = (0, 0) if options.greedy else (options.text_temperature, options.audio_temperature)
         self._top_k = (
             min(options.text_top_k or geometry.text_card, geometry.text_card),
@@ -76,7 +88,8 @@ class PersonaPlexStream(Stream):
 
     @property
     def to_say(self) -> int:
-        return len(self._script)
+        # The pending frame's word is yet to be output, so the turn must not end before the next step.
+        return len(self._script) + (self._written is not None and self.tape.pending[TEXT].item() not in (EPAD, PAD))
 
     @property
     def needs_text(self) -> bool:
@@ -94,6 +107,7 @@ class PersonaPlexStream(Stream):
 
     def stop(self) -> None:
         self._script, self._written = ForcedText(self._tokenizer, self._options), None
+        self._started, self._forced, self._sound = False, False, SoundCheck()
         self.tape.hold_pending()
         if self._takes_turns:  # the next reply must not open with the end of this one
             self.decoded = 0
@@ -126,6 +140,8 @@ class PersonaPlexStream(Stream):
             inputs.forced[i, TEXT] = EPAD
         elif row.directive is Directive.SAY:
             inputs.forced[i, TEXT], inputs.word[i] = self._script.controls()
+        elif self._started:  # PAD feeds on itself, and a model that has long been held may go straight back to it
+            inputs.word[i] = ANY_WORD
 
     def finish(self, row: "Row[PersonaPlexStream]", packed: NDArray[np.float32]) -> Output | Exception:
         if not np.isfinite(packed).all():
@@ -133,7 +149,8 @@ class PersonaPlexStream(Stream):
         tokens = packed[FRAME_SAMPLES:].astype(np.int64)
         audible = not self.tape.at_first_frame
         frame = self.tape.complete(tokens[: 1 + CODES], tokens[1 + CODES :], row.directive is Directive.HOLD)
-        written = self._written
+        written, forced = self._written, self._forced
+        self._forced, self._started = self._started or row.directive is Directive.SAY, row.directive is Directive.START
         self._written = self._script.advance(int(tokens[TEXT])) if row.directive is Directive.SAY else None
         row.table.length += 1
         self.encoded += row.pcm is not None
@@ -142,7 +159,12 @@ class PersonaPlexStream(Stream):
             return Output(SILENT_FRAME.copy(), codes=self._codes(np.array([PAD, *SILENCE, *tokens[1 + CODES :]])))
         piece = self._tokenizer.piece(int(frame[TEXT]))
         text = self._joiner.text(piece) if written is None else written
-        return Output(packed[:FRAME_SAMPLES].copy(), text, piece, codes=self._codes(frame))
+        pcm = packed[:FRAME_SAMPLES].copy()
+        if row.directive is Directive.HOLD:
+            self._sound = SoundCheck()
+        unvoiced = self._sound.unvoiced(text, forced, level(pcm))
+        error = _speech_failure(self._script.left_out(), "".join(unvoiced))
+        return Output(pcm, text, piece, error=error, withdrawn=len(unvoiced), codes=self._codes(frame))
 
     def _codes(self, frame: Tokens) -> Codes | None:
         if not self._options.codes:

@@ -10,13 +10,14 @@ import numpy as np
 from sentencepiece import SentencePieceProcessor
 
 from duplex.errors import DuplexError
-from duplex.frames import FRAME_S, Said, Tokens
+from duplex.frames import AUDIBLE, FRAME_S, Said, Tokens
 from duplex.model.hub import damaged_file
 from duplex.model.reading.reader import Reader
 from duplex.options import SessionOptions
 from duplex.prefill.columns import EPAD, PAD, UNKNOWN
 
 MAX_PADS = 12  # about a second between words, after which the next one is forced
+LATEST_SOUND = 9  # frames after its word: just before the silence would end the agent's turn
 MOST_UNSPOKEN = 128  # characters of emoji and the like that one step reads past
 
 
@@ -31,6 +32,11 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         return list(self._model.encode(text))
+
+    def can_spell(self, text: str) -> bool:
+        """Whether it has pieces for every letter and digit."""
+        pieces = zip(self.encode(text), self._model.encode(text, out_type=str), strict=True)
+        return not any(self._model.is_unknown(token) and re.search(r"\w", piece) for token, piece in pieces)
 
     def token(self, piece: str) -> int | None:
         """The reverse of `piece`, or None if the vocabulary has no such piece."""
@@ -67,23 +73,31 @@ class ForcedText:
         self._tokenizer = tokenizer
         self._tokens: deque[tuple[int, str]] = deque()  # of the next word, each with the written text that it shows
         self._unspoken = ""  # written text before that word with no sound of its own, such as an emoji
+        self._unsayable = ""  # written text that the model has no tokens for, since `left_out`
+        self._spoilt = False  # so is part of the written word that is being read
         self._pads = MAX_PADS  # so that the first word comes at once
         self._announced = False
 
     def __len__(self) -> int:
-        return len(self.reader) + len(self._tokens) + bool(self._unspoken)
+        return len(self.reader) + len(self._tokens) + bool(self._unspoken or self._unsayable)
 
     @property
     def is_dry(self) -> bool:
         """Whether no whole word is waiting."""
-        return not (self._tokens or self._unspoken)
+        return not (self._tokens or self._unspoken or self._unsayable)
 
     def add(self, text: str, final: bool) -> None:
         self.reader.add(text, final)
         self._read()
 
     def _read(self) -> None:
-        while not self._tokens and len(self._unspoken) < MOST_UNSPOKEN and (word := self.reader.next_word()):
+        while not self._tokens and len(self._unspoken + self._unsayable) < MOST_UNSPOKEN:
+            if not (word := self.reader.next_word()):
+                return
+            self._spoilt |= word.is_audible and not self._tokenizer.can_spell(word.spoken)
+            if self._spoilt:
+                self._unsayable, self._spoilt = self._unsayable + word.written, not word.written
+                continue
             tokens = self._tokenizer.encode(word.spoken) if word.is_audible else []
             tokens = [token for token in tokens if token not in (EPAD, PAD)]  # an unknown character is id 0
             joiner = PieceJoiner()
@@ -94,6 +108,12 @@ class ForcedText:
                 self._tokens += zip(tokens, shown, strict=True)
             else:
                 self._tokens += zip(tokens, [word.written, *[""] * len(tokens)], strict=False)
+
+    def left_out(self) -> str:
+        """The text that has been passed over since this was last asked."""
+        text, self._unsayable = self._unsayable, ""
+        self._read()
+        return text
 
     def controls(self) -> tuple[int, int]:
         """The text token to force, and the one that replaces any word that the model picks."""
@@ -112,6 +132,26 @@ class ForcedText:
             shown, self._unspoken = self._unspoken + (self._tokens.popleft()[1] if is_word else ""), ""
         self._read()
         return shown
+
+
+class SoundCheck:
+    """Notices forced words that the model never voices. Nothing makes its audio follow its text."""
+
+    def __init__(self) -> None:
+        self._texts: list[str] = []  # output since the first forced word that has had no sound yet
+        self._frames = 0  # since that word
+
+    def unvoiced(self, text: str, forced: bool, loudness: float) -> list[str]:
+        """Takes each frame. Once words have waited too long for a sound, returns their texts."""
+        if text and (self._texts or (forced and re.match(r" .*\w", text))):  # a word's later pieces may trail its sound
+            self._texts.append(text)
+        if loudness > AUDIBLE:
+            self._texts = []
+        self._frames = self._frames + 1 if self._texts else 0
+        if self._frames < LATEST_SOUND:
+            return []
+        texts, self._texts, self._frames = self._texts, [], 0
+        return texts
 
 
 def text_stream(tokenizer: Tokenizer, said: Sequence[Said], frames: int, text_card: int) -> Tokens:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from duplex.errors import DuplexError
 from duplex.frames import SAMPLE_RATE, Pcm
 
 Voice = Path | str  # a Piper voice's file, or a server's name for one
@@ -106,6 +107,8 @@ class Take(Future[None]):
     def finish(self, error: Exception | None = None) -> None:
         if self.length:
             self._keep(np.concatenate(self._quiet)[:MARGIN])
+        elif not error and any(map(str.isalnum, self.clause.text)):
+            error = DuplexError("speech_failed", f"The voice made no sound for {self.clause.text[:200]!r}.")
         with contextlib.suppress(InvalidStateError):  # it was cancelled
             self.set_exception(error) if error else self.set_result(None)
 
