@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 OPENAI_SDK := @openai/agents-realtime@0.20.0
 
-.PHONY: openai-sdk run test test-browser test-models test-slow test-frameworks gpu-check lint
+.PHONY: openai-sdk run test test-browser test-models test-slow test-frameworks parrot gpu-check lint
 
 run: .venv/.run
 	$(BIN)/duplex serve $(ARGS)
@@ -16,19 +16,18 @@ test: .venv/.dev
 test-browser: .venv/.dev
 	$(BIN)/pytest -m browser $(ARGS)
 
-# The turn model's makers ship a copy in their wheel, for where the hub does not serve it.
-test-models: .venv/.dev
-	$(BIN)/pip install --no-deps 'pipecat-ai>=1.15'
+test-models: .venv/.all
 	$(BIN)/pytest -m models $(ARGS)
 
-# moshi is the reference for LoRA adapters. Its own requirements would replace torch.
-test-slow: .venv/.dev
-	$(BIN)/pip install --no-deps moshi==0.2.13 einops
-	$(BIN)/pytest -m slow $(ARGS)
+test-slow: .venv/.all
+	$(BIN)/pytest -m 'slow and not models' $(ARGS)
 
-test-frameworks: .venv/.dev
-	$(BIN)/pip install '$(TORCH)' -e '.[dev,frameworks]'
+test-frameworks: .venv/.all
 	$(BIN)/pytest -m frameworks tests/frameworks $(ARGS)
+
+# ARGS is a checkout of the Free Spoken Digit Dataset.
+parrot: .venv/.all
+	$(BIN)/python -m training.parrot $(ARGS)
 
 # OpenAI's browser SDK, for the WebRTC tests. They need only its one-file bundle, so none of its dependencies come.
 openai-sdk:
@@ -58,3 +57,9 @@ lint: .venv/.dev
 .venv/.dev: .venv/.torch pyproject.toml
 	$(BIN)/pip install '$(TORCH)' -e '.[dev]'
 	touch $@
+
+# moshi trains the parrot, and is the reference for LoRA adapters. Its own requirements would replace torch.
+.venv/.all: .venv/.torch pyproject.toml
+	$(BIN)/pip install '$(TORCH)' -e '.[dev,frameworks]'
+	$(BIN)/pip install --no-deps moshi==0.2.13 einops
+	touch .venv/.dev $@

@@ -81,7 +81,7 @@ def whisper():
     return Recognizer(None, "cpu", WHISPER)
 
 
-@pytest.fixture(scope="module", params=[WHISPER, pytest.param(PARAKEET, marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=[WHISPER, PARAKEET])
 def model(request, whisper):
     model = whisper if request.param == WHISPER else Recognizer(None, "cpu", PARAKEET)
     assert model._name == request.param
