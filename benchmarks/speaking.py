@@ -11,7 +11,7 @@ from piper import PiperVoice
 from duplex.model.reading.numbers import load_rules
 from duplex.model.reading.reader import Reader
 from duplex.model.speaker.clauses import Clauses
-from duplex.model.speaker.model import _download
+from duplex.model.speaker.model import download_voice
 from duplex.model.speaker.piper import Piper, synthesise
 from duplex.model.speaker.take import Clause, Take
 from duplex.options import MAX_TEXT_CHARS, SessionOptions
@@ -37,7 +37,7 @@ def spread(values, digits=2):
 
 
 def first_sound():
-    path, ours = _download("ljspeech"), Piper()
+    path, ours = download_voice("ljspeech"), Piper()
     ours.load(path)
     peer = PiperVoice.load(path)
     list(peer.synthesize("Ready."))

@@ -51,7 +51,9 @@ def plan(on_gpu, out):
 
     kernel_tests = "tests/kernels/test_triton.py"
     marked = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "@pytest.mark.gpu" in path.read_text("utf-8")]
+    words = ["-m", "gpu" if on_gpu else "slow", "tests/parrot/test_words.py"]
     return [
+        Stage("words", pytest(min(shards, 6), *words), share=0.3),
         Stage("kernels", pytest(shards, kernel_tests), share=0.3),
         Stage("gpu-tests", pytest(min(shards, 4), "-m", "gpu", *map(str, marked)), share=0.4),
         check("check", share=1),

@@ -49,7 +49,7 @@ def test_the_client_is_small_and_calls_a_server_from_the_engines_package(tmp_pat
     files = [path for path in client.parent.rglob("*") if path.is_file() and not path.is_symlink()]
     assert sum(path.stat().st_size for path in files) < 200e6
 
-    with served("--model=seeded:tiny", command=[str(engine / "duplex")], PYTHONPATH="") as server:
+    with served("--model=parrot", command=[str(engine / "duplex")], PYTHONPATH="") as server:
         for each in (client, engine):
             result = run(each / "python", "-c", CALL.replace("URL", repr(server.url)), cwd=tmp_path)
             assert result.stdout.startswith(f"14 frames from {each.parent}"), result.stderr

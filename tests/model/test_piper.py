@@ -10,7 +10,7 @@ import pytest
 
 from duplex import DuplexError
 from duplex.model.speaker import piper
-from duplex.model.speaker.model import Speaker, SpeakerStream, TakeQueue, _download
+from duplex.model.speaker.model import Speaker, SpeakerStream, TakeQueue, download_voice
 from duplex.model.speaker.take import Clause, Need, Take
 from duplex.options import EngineOptions, SessionOptions
 from tests.model.test_stream_contract import Driven
@@ -23,7 +23,7 @@ SENTENCE = "The train to London leaves from platform nine in the morning."
 @pytest.fixture(scope="module")
 def speaker(tmp_path_factory):
     """An English voice, the same network taking Spanish phonemes, and a German voice that is damaged."""
-    folder, english = tmp_path_factory.mktemp("voices"), _download("ljspeech")
+    folder, english = tmp_path_factory.mktemp("voices"), download_voice("ljspeech")
     settings = json.loads(english.with_suffix(".onnx.json").read_text())
     for name, code in (("amy", "en"), ("berta", "de"), ("carmen", "es")):
         own = {"language": {"code": f"{code}_XX"}, "espeak": {"voice": code}}

@@ -14,7 +14,7 @@ from duplex.options import EngineOptions
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     add = group.add_argument
-    add("--model", "--hf-repo", help="a hub name, a folder, cascade, or seeded:tiny, seeded:small or seeded:7b")
+    add("--model", "--hf-repo", help="a hub name, a folder, cascade, parrot, or seeded:tiny, seeded:small or seeded:7b")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on a GPU; on a CPU, float32 if it fits")
     add("--cache-bits", type=int, choices=[16, 8, 4], help="for keys and values (default: the widest that fits)")

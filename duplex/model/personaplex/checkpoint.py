@@ -29,6 +29,7 @@ from duplex.options import EngineOptions
 LM_FILE = "model.safetensors"
 MIMI_FILE = "tokenizer-e351c8d8-checkpoint125.safetensors"
 TOKENIZER_FILE = "tokenizer_spm_32k_3.model"
+PARROT = Path(__file__).with_name("parrot")  # a trained miniature, which comes with the package
 
 log = logging.getLogger("duplex")
 
@@ -70,12 +71,12 @@ def _base_checkpoint(name: str, options: EngineOptions, merge: SavedAdapter | No
         if options.config_path and not merge:
             log.warning("config_path has no effect: %s has sizes of its own.", name)
         return _seeded_checkpoint(name, options).merged(merge)
-    repository = _open_repository(name)
+    repository = Folder(PARROT, name) if name == PARROT.name else _open_repository(name)
     if repository is None:
         raise DuplexError(
             "unknown_model",
             f"{name!r} is not a folder, a hub name such as nvidia/personaplex-7b-v1, "
-            f"or one of {', '.join(seeded.GEOMETRIES)}.",
+            f"or one of {', '.join([PARROT.name, *seeded.GEOMETRIES])}.",
         )
     if isinstance(repository, HubRepository) and options.tokenizer and options.lm_weights and options.mimi_weights:
         log.warning("The tokenizer and both weight files were given, so no config or voice is read from %s.", name)

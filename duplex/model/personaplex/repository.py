@@ -36,8 +36,8 @@ class Repository(ABC):
 
 
 class Folder(Repository):
-    def __init__(self, path: Path) -> None:
-        super().__init__(str(path))
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        super().__init__(name or str(path))
         self._path = path
 
     def _find(self, file: str) -> Path | None:

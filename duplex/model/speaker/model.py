@@ -67,7 +67,7 @@ class Speaker(TextToSpeech):
 
     def _load(self, name: str) -> Path:
         if name not in self._loaded:
-            path = self._own.get(name) or _download(name)
+            path = self._own.get(name) or download_voice(name)
             self._process.prepare("load", path).result()
             self._languages[path], self._loaded[name] = language_of(path), path
         return self._loaded[name]
@@ -92,7 +92,7 @@ class Speaker(TextToSpeech):
         self._process.close()
 
 
-def _download(name: str) -> Path:
+def download_voice(name: str) -> Path:
     locale = (VOICES | OTHER_LANGUAGES)[name]
     file = f"{locale[:2]}/{locale}/{name}/medium/{locale}-{name}-medium.onnx"
     if path := hub_file(REPOSITORY, f"{file}.json") and hub_file(REPOSITORY, file):

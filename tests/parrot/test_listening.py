@@ -1,0 +1,259 @@
+"""People speak to the parrot through the real codec. Its words must be right in its text, and to Whisper."""
+
+import asyncio
+import re
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from websockets.asyncio.client import connect
+
+from duplex import DuplexSession, Engine
+from duplex.agent.whisper import Whisper
+from duplex.cache.store import PageStore
+from duplex.check.steering import try_steering
+from duplex.frames import AUDIBLE, FRAME_SAMPLES, level
+from duplex.model.personaplex.budget import GB, Footprint, Formats
+from duplex.model.personaplex.stepper import Stepper
+from duplex.model.personaplex.stream import PersonaPlexStream
+from duplex.prefill.columns import CODES, PAD, SILENCE, TEXT
+from tests.server.test_chat import Listener, pages
+from tests.support.audio import joined, silence
+from tests.support.checkpoints import load
+from tests.support.cli import REAL, served
+from tests.support.conversation import audio_of, converse, loaded, of_type, until
+from tests.support.live import calling
+from tests.support.parrot import NAMES, STRINGS, encoded, spoken, stored, words
+from tests.support.real_codec import real_codec_model
+
+pytestmark = pytest.mark.models
+both_modes = pytest.mark.parametrize("mode", ["duplex", "turn"])
+OFFLINE = {"realtime": False, "seed": 0}
+
+
+@pytest.fixture(scope="module")
+def parrot():
+    return load("parrot")
+
+
+@pytest.fixture(scope="module")
+def hear():
+    """What Whisper makes of some audio, with digits as words."""
+    whisper = Whisper("openai/whisper-base")
+
+    def hear(pcm):
+        text = whisper.transcribe(joined(silence(0.3), pcm, silence(0.3))).lower()
+        return " ".join(re.findall("[a-z]+", re.sub(r"\d", lambda digit: f" {NAMES[int(digit[0])]} ", text)))
+
+    return hear
+
+
+@pytest.fixture
+def replies(hear):
+    """Each of the agent's turns. It fails unless Whisper hears the same words."""
+
+    def replies(events):
+        assert not of_type(events, "error")
+        for said in of_type(events, "transcript"):
+            sound = audio_of([event for event in of_type(events, "audio") if event.turn_id == said.turn_id])
+            assert hear(sound) == said.text
+        return [said.text for said in of_type(events, "transcript")]
+
+    return replies
+
+
+@pytest.fixture
+async def engine(parrot):
+    async with loaded(parrot, detector="silero") as engine:
+        yield engine
+
+
+def asked(digits):
+    """With time for the answer."""
+    return spoken(digits, then=2 + 0.8 * len(digits))
+
+
+def test_the_stored_codes_are_the_codecs(parrot):
+    for digits in STRINGS:
+        assert (encoded(parrot, digits) == stored(digits)).mean() > 0.98  # another processor may round a tie otherwise
+
+
+@both_modes
+async def test_alone_and_in_a_batch(engine, replies, mode):
+    def call(digits):
+        return converse(engine.session(mode=mode, **OFFLINE), asked(digits))
+
+    assert replies(await call("925")) == [words("925")]
+    together = await asyncio.gather(*map(call, STRINGS))
+    assert [replies(events) for events in together] == [[words(digits)] for digits in STRINGS]
+    assert max(rows for rows, _ in engine.runtime.worker.stats.recent_steps) > 1
+
+
+async def test_its_voices_differ_in_pitch(engine, replies):
+    async def pitch(voice):
+        events = await converse(engine.session(voice=voice, **OFFLINE), asked("925"))
+        assert replies(events) == [words("925")]
+        loud = [event.pcm for event in of_type(events, "audio") if level(event.pcm) > 10 * AUDIBLE]
+        periods = [60 + np.correlate(pcm, pcm, "full")[FRAME_SAMPLES + 59 :][:300].argmax() for pcm in loud]
+        return 24_000 / np.median(periods)
+
+    assert await pitch("john") < 150 < await pitch("ljspeech")
+
+
+@pytest.mark.parametrize(("mode", "barge_in"), [("duplex", False), ("duplex", True), ("turn", True)])
+async def test_talked_over_it_stops_and_answers_the_new_digits(engine, replies, mode, barge_in):
+    """With `barge_in` off the engine does nothing, so it is the model that stops."""
+    pcm = joined(spoken("3856", then=1.2), asked("925"))
+    events = await converse(engine.session(mode=mode, barge_in=barge_in, barge_in_ms=160, **OFFLINE), pcm)
+    cut, answer = of_type(events, "transcript")
+    assert cut.text in (words("3"), words("38"), words("385"))
+    assert ("interrupted" in [event.kind for event in of_type(events, "turn")]) == barge_in
+    assert replies(events[events.index(cut) + 1 :]) == [answer.text] == [words("925")]
+
+
+@pytest.mark.parametrize(("options", "turns"), [({}, 1), ({"silence_ms": 480}, 2)])
+async def test_the_models_own_silence_ends_a_turn_unless_the_call_sets_one(engine, options, turns):
+    session = engine.session(mode="turn", endpointing="vad", auto_respond=False, **OFFLINE, **options)
+    events = await converse(session, joined(spoken("9", then=0.36), spoken("4", then=1.2)))
+    assert [event.kind for event in of_type(events, "turn")].count("user_ended") == turns
+
+
+@both_modes
+async def test_a_new_prompt_turns_it_round(engine, replies, mode):
+    async with engine.session(mode=mode, **OFFLINE) as session:
+        await session.send(asked("925"))
+        events = await until(session, "transcript")
+        await session.update(prompt="Say them backwards.")
+        await session.send(asked("925"))
+        await session.end()
+        events += [event async for event in session]
+    assert replies(events) == [words("925"), words("529")]
+
+
+@both_modes
+async def test_past_the_window_it_keeps_its_prompt(engine, parrot, replies, mode):
+    strings = ["3856", "925", "6538", "41", "8807"] * (1 if mode == "duplex" else 2)
+    session = engine.session(mode=mode, prompt="Backwards.", **OFFLINE)
+    events = await converse(session, joined(*map(asked, strings)))
+    assert replies(events) == [words(digits[::-1]) for digits in strings]
+    assert len(of_type(events, "audio")) > parrot.capacity.context
+
+
+async def test_after_parking(parrot, replies):
+    """The device has room for one window, so these calls push one another out."""
+    sizes = Footprint(parrot.network.geometry, Formats(torch.float32, 16, 16), on_gpu=False)
+    one_window = (3 * sizes.codec_slot + sizes.window + sizes.page) / GB
+    async with Engine("parrot", device="cpu", max_sessions=3, cache_gb=one_window, host_cache_gb=0.1) as engine:
+        a, b, c = (engine.session(mode="turn", prompt=each, **OFFLINE) for each in ("", "backwards", "forwards"))
+        with mock.patch.object(PageStore, "restore", autospec=True, side_effect=PageStore.restore) as restore:
+            async with a, b, c:
+                said = []
+                for session in (a, b, c) * 2:
+                    await session.send(asked("3856"))
+                    said.append(await until(session, "transcript"))
+    assert restore.called
+    assert [replies(events) for events in said] == [[words(each)] for each in ("3856", "6583", "3856") * 2]
+
+
+@pytest.mark.parametrize("option", ["cache_bits", "weight_bits"])
+@pytest.mark.parametrize("bits", [8, 4])
+async def test_in_a_narrow_format(replies, option, bits):
+    async with Engine("parrot", device="cpu", max_sessions=2, **{option: bits}) as engine:
+        calls = [converse(engine.session(mode=mode, **OFFLINE), asked("3856")) for mode in ("duplex", "turn")]
+        assert [replies(events) for events in await asyncio.gather(*calls)] == [[words("3856")]] * 2
+
+
+@pytest.fixture(scope="module")
+def server():
+    with served("--model=parrot", command=REAL) as server:
+        yield server
+
+
+async def test_on_v1_duplex(server, replies):
+    calls = [DuplexSession.connect(server.url, mode=mode, **OFFLINE) for mode in ("duplex", "turn")]
+    together = await asyncio.gather(*map(converse, calls, [asked("3856"), asked("925")]))
+    assert [replies(events) for events in together] == [[words("3856")], [words("925")]]
+
+
+def is_over(text, pcm, digits):
+    """As many words as `digits` have come, and a second of quiet after them."""
+    return len(text.split()) >= len(digits) and np.abs(pcm).max() > 0.05 > np.abs(pcm[-24_000:]).max()
+
+
+async def test_on_api_chat(server, hear):
+    async with connect(
+        f"{server.url}/api/chat?text_prompt=backwards&voice_prompt=ljspeech.pt", max_queue=None
+    ) as socket:
+        assert await socket.recv() == b"\x00"
+        listener = Listener(socket)
+        for page in pages(asked("925")):  # a frame at a time, and no sooner than the server takes them
+            sent = len(listener.pcm)
+            await socket.send(b"\x01" + page)
+            await listener.until(lambda sent=sent: len(listener.pcm) > sent)
+    assert listener.text.strip() == hear(listener.pcm.astype(np.float32)) == words("529")
+
+
+async def test_on_live(server, hear):
+    def pcm():
+        return np.frombuffer(client.audio, "<i2") / np.float32(32768)
+
+    async with calling(server) as client:
+        await client.say(spoken("925", then=0.5))
+        while not is_over(client.transcript("output"), pcm(), "925"):
+            await client.until("output_audio.delta")
+    assert client.transcript("output").strip() == hear(pcm()) == words("925")
+
+
+@both_modes
+@pytest.mark.parametrize("text", ["four one five", "your order will arrive on friday"])
+async def test_it_says_a_given_text(engine, replies, mode, text):
+    assert replies(await converse(engine.session(mode=mode, greeting=text, **OFFLINE), silence(1))) == [text]
+
+
+async def test_a_last_word_that_comes_after_a_pause_is_said(engine, replies, monkeypatch):
+    """The model never takes a word by itself, so each is forced as late as can be."""
+    fill = PersonaPlexStream.fill
+
+    def slowly(stream, inputs, i, row):
+        fill(stream, inputs, i, row)
+        if inputs.forced[i, TEXT] < 0:
+            inputs.forced[i, TEXT] = PAD
+
+    monkeypatch.setattr(PersonaPlexStream, "fill", slowly)
+    for voice in ("john", "ljspeech"):
+        session = engine.session(mode="turn", voice=voice, greeting="four one five", **OFFLINE)
+        assert replies(await converse(session, silence(1))) == ["four one five"]
+
+
+@both_modes
+@pytest.mark.parametrize(
+    ("text", "said", "lost"), [("Four pelicans, please.", "Four please.", "pelicans,"), ("Hi!", "", "Hi!")]
+)
+async def test_a_word_outside_its_vocabulary_is_a_failure(engine, mode, text, said, lost):
+    events = await converse(engine.session(mode=mode, greeting=text, **OFFLINE), silence(1))
+    [error] = of_type(events, "error")
+    assert error.code == "speech_failed" and f"no tokens for {lost!r}" in error.message
+    assert "".join(event.text for event in of_type(events, "transcript")) == said
+
+
+@pytest.mark.parametrize(("greeting", "lost"), [("Goodbye.", "Goodbye."), (True, "hello")])
+async def test_words_that_make_no_sound_are_a_failure(engine, monkeypatch, greeting, lost):
+    fill = PersonaPlexStream.fill
+
+    def muted(stream, inputs, i, row):
+        fill(stream, inputs, i, row)
+        inputs.forced[i, 1 : 1 + CODES] = SILENCE
+
+    monkeypatch.setattr(PersonaPlexStream, "fill", muted)
+    events = await converse(engine.session(mode="turn", greeting=greeting, **OFFLINE), silence(1))
+    [error] = of_type(events, "error")
+    assert error.code == "speech_failed" and f"no sound for {lost!r}" in error.message
+    assert [event.text for event in of_type(events, "transcript")] == [""]
+
+
+def test_every_steering_trial_passes_on_it_and_fails_on_noise_through_the_same_codec(parrot):
+    trials, _ = try_steering(Stepper(parrot))
+    assert len(trials) == 5 and all(trial.obeyed for trial in trials.values()), trials
+    trials, _ = try_steering(Stepper(real_codec_model()))
+    assert not any(trial.obeyed for trial in trials.values()), trials

@@ -1,0 +1,1 @@
+"""Trains the parrot. None of this is in the package."""
