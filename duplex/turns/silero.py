@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from duplex.frames import FRAME_MS, SILENT_FRAME, Pcm
+from duplex.frames import FRAME_MS, Pcm
 from duplex.turns.silero_network import CHUNK, STATE, WINDOW, Network
 
 START, STOP = 0.5, 0.35
@@ -38,13 +38,16 @@ class SileroStream:
             self._speaking = score >= (STOP if self._speaking else START)
             self._silent_chunks = 0 if has_sound else self._silent_chunks + 1
             spoken += self._speaking and has_sound
+        self._speaking &= not self.settled
         return FRAME_MS * spoken // len(scores)
 
 
 class SileroDetector:
     def __init__(self) -> None:
         self._network = Network()
-        self.detect([self.open()], [SILENT_FRAME])
+        # A settled stream goes on from here. Left as its last words had it, it would grow deafer with every pause.
+        silence = np.zeros((SETTLED_CHUNKS, WINDOW), np.float32)
+        _, [self._rested] = self._network.score(silence, [SETTLED_CHUNKS], self.open().state[None])
 
     def open(self) -> SileroStream:
         return SileroStream()
@@ -60,7 +63,8 @@ class SileroDetector:
             cuts, states = [cuts[i] for i in awake], np.array([streams[i].state for i in awake])
             scores, states = self._network.score(_stack(cuts), list(map(len, cuts)), states)
             for i, own_scores, state in zip(awake, scores, states, strict=True):
-                streams[i].state, heard[i] = state, streams[i].speech_ms(own_scores, sounding[i])
+                heard[i] = streams[i].speech_ms(own_scores, sounding[i])
+                streams[i].state = self._rested if streams[i].settled else state
         return heard
 
 

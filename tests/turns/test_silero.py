@@ -7,6 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from duplex.turns.silero import SileroDetector
 from duplex.turns.silero_network import CHUNK, STATE, WINDOW, Network, package_file, resampling_filter
 from tests.support.audio import joined, silence, speech
+from tests.support.parrot import spoken
 
 
 def at_16_khz(windows):
@@ -58,3 +59,15 @@ def test_silero_gives_each_stream_the_same_verdicts_alone_and_in_a_batch():
         assert [detector.detect([stream], [row[i]])[0] for row in frames] == together[:, i].tolist()
     assert together[:, 0].sum() > 300
     assert together[:, 2].sum() == 0  # loud noise is not speech
+
+
+def test_on_a_line_that_is_gated_between_turns_the_last_is_heard_as_well_as_the_first():
+    detector = SileroDetector()
+
+    def speech_ms(stream, digits):
+        frames = spoken(digits, then=5)[: 64 * 1920].reshape(-1, 1920)
+        return sum(detector.detect([stream], [frame])[0] for frame in frames)
+
+    stream = detector.open()
+    for digits in ("3856", "925", "6538", "41", "8807") * 2:
+        assert speech_ms(stream, digits) > 0.9 * speech_ms(detector.open(), digits) > 500
