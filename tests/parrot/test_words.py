@@ -10,7 +10,7 @@ from duplex.model.base import Directive
 from duplex.model.personaplex.checkpoint import PARROT
 from duplex.model.personaplex.runner import Runner
 from duplex.model.personaplex.stepper import Stepper
-from duplex.prefill.columns import PAD
+from duplex.prefill.columns import PAD, USER
 from tests.support.checkpoints import load
 from tests.support.parrot import STRINGS, answers, stored, words
 
@@ -29,8 +29,11 @@ def reply_to_41(model, steps):
     call = stepper.open(model.prepare(None, None), mode="turn", greedy=True)
     call.stream.tape.add_user_codes(stored("41")[:PAUSED])
     stepper.prefill([call])
-    directives = [Directive.START, *[Directive.FREE] * steps]
-    return "".join(stepper.step([call], [SILENT_FRAME], each)[0].text for each in directives).strip()
+    text = ""
+    for directive, codes in zip([Directive.START, *[Directive.FREE] * steps], stored("41")[PAUSED:], strict=False):
+        call.stream.tape.pending[USER] = codes
+        text += stepper.step([call], [SILENT_FRAME], directive)[0].text
+    return text.strip()
 
 
 @pytest.mark.parametrize("formats", FORMATS, ids=str)
@@ -54,6 +57,7 @@ def test_the_interpreted_kernels_say_the_right_word(parrot):
 
 
 def test_a_model_that_only_wants_pad_is_made_to_say_its_likeliest_word(parrot):
+    assert reply_to_41(parrot, steps=20) == "four one"
     logits, bias = parrot.network.temporal.text_logits, 1000 * torch.eye(parrot.tokenizer.size)[PAD]
     parrot.network.temporal.text_logits = lambda *arguments: logits(*arguments) + bias
     assert reply_to_41(parrot, steps=20) == "four"
