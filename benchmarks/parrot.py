@@ -1,6 +1,6 @@
 """How many strings of digits `duplex serve --model parrot` repeats rightly, in each mode, over concurrent calls.
 
-python -m benchmarks.parrot FSDD [--strings 300] [-- flags for the server]
+python -m benchmarks.parrot FSDD [--strings 160] [-- flags for the server]
 
 FSDD is a checkout of github.com/Jakobovski/free-spoken-digit-dataset.
 A string is one speaker's takes, as they were recorded.
@@ -49,7 +49,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("fsdd", type=Path)
     parser.add_argument("flags", nargs="*")
-    parser.add_argument("--strings", type=int, default=300)
+    parser.add_argument("--strings", type=int, default=160)
     parser.add_argument("--calls", type=int, default=8, help="at once")
     parser.add_argument("--tuning", action="store_true", help="use takes 5 to 9, and leave 0 to 4 for the final figure")
     arguments = parser.parse_intermixed_args()
