@@ -21,7 +21,7 @@ from duplex.cache.formats import CacheFormat, Int4
 from duplex.cache.store import PageStore
 from duplex.frames import FRAME_SAMPLES, SAMPLE_RATE
 from duplex.kernels.ops import PLAIN
-from duplex.model.personaplex.mimi import Cursor
+from duplex.models.personaplex.mimi import Cursor
 from duplex.streaming.files import AudioFile
 from tests.support.real_codec import real_codec_model, recording
 

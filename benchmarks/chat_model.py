@@ -9,11 +9,11 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in the model's own pro
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from duplex.agent.answerers import CHAT_MODEL
-from duplex.agent.embedded import TorchDecoder
 from duplex.agent.history import DEFAULT_PROMPT
-from duplex.agent.narrow_decoder import NarrowDecoder
-from duplex.agent.pretrained import pretrained
+from duplex.backends.llm.embedded import TorchDecoder
+from duplex.backends.llm.local import CHAT_MODEL
+from duplex.backends.llm.narrow_decoder import NarrowDecoder
+from duplex.backends.pretrained import pretrained
 
 QUESTIONS = {
     "What is the capital of France?": "Paris",
@@ -27,13 +27,13 @@ QUESTIONS = {
     "What is the capital of Australia?": "Canberra",
     "Which gas do plants take in?": "dioxide",
 }
-MOST_TOKENS = 20
+MAX_TOKENS = 20
 
 
 def answer(decoder, cache, question, stop):
     """Greedy tokens, with each step's log-probabilities and seconds."""
     tokens, steps, seconds = [], [], []
-    while len(tokens) < MOST_TOKENS and stop not in tokens:
+    while len(tokens) < MAX_TOKENS and stop not in tokens:
         began = time.perf_counter()
         logits = decoder.forward(cache, tokens[-1:] or question)
         seconds.append(time.perf_counter() - began)

@@ -13,12 +13,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks.moshi_peer import moshi_mimi
 from duplex.frames import FRAME_SAMPLES
 from duplex.kernels.ops import fast_kernels
-from duplex.model.huge_pages import huge_pages
-from duplex.model.personaplex.geometry import MimiGeometry
-from duplex.model.personaplex.mimi import STEPS, Cursor, Mimi
-from duplex.model.personaplex.seeded import SeededSource
-from duplex.model.personaplex.shapes import mimi_layout
-from duplex.model.personaplex.weights import Weights
+from duplex.models.huge_pages import huge_pages
+from duplex.models.personaplex.geometry import MimiGeometry
+from duplex.models.personaplex.mimi import STEPS, Cursor, Mimi
+from duplex.models.personaplex.seeded import SeededSource
+from duplex.models.personaplex.shapes import mimi_layout
+from duplex.models.personaplex.weights import Weights
 
 CPU = torch.device("cpu")
 CALLS = {"codec_ratio": 8, "codec_ratio_b1": 1}

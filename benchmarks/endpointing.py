@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from duplex import Engine, TurnEvent
-from duplex.commands import Mark
+from duplex.commands import Barrier
 from duplex.frames import FRAME_S, FRAME_SAMPLES, SILENT_FRAME
 from duplex.streaming.files import AudioFile
 from tests.support.scripted import ScriptedModel
@@ -46,8 +46,8 @@ async def ended_offline(session, frames):
     """The same on the recording's own timeline. A mark comes back after the events of the frame before it."""
     for count, frame in enumerate(frames, 1):
         await session.send(frame)
-        await session._link.command(Mark())
-        while not isinstance(event := await session._link.receive(), Mark):
+        await session._link.command(Barrier())
+        while not isinstance(event := await session._link.receive(), Barrier):
             if is_end(event):
                 return count * FRAME_S
 

@@ -14,21 +14,21 @@ import soundfile
 from websockets.frames import Frame, Opcode
 
 from benchmarks.flooding import Channel, Raw, Request, Socket, offer
-from duplex.options import MAX_TEXT_CHARS, MAX_VOICE_BYTES, MOST_ENTRIES
+from duplex.options import MAX_ENTRIES, MAX_TEXT_CHARS, MAX_VOICE_BYTES
 from duplex.streaming import twilio
 from duplex.streaming.ogg import write_page
 from duplex.streaming.opus import OpusEncoder
 from duplex.streaming.reading import MAX_JSON_CHARS, MAX_JSON_VALUES
 from duplex.streaming.wire import MAX_MESSAGE_BYTES, message
-from duplex.tools import MOST_TOOLS
+from duplex.tools import MAX_TOOLS
 
 MIB = 2**20
 LIVE_PATH = "/v1/live/sessions"
 WORDS = ("The 3 trains cost $5.20 each, on 4 May. " * 500)[: MAX_TEXT_CHARS - 100]
 DIGITS = "987654321987654321 " * 8
-TABLE = {f"a b c d e f g h i j k word{i}": "x" * 70 for i in range(MOST_ENTRIES)}
+TABLE = {f"a b c d e f g h i j k word{i}": "x" * 70 for i in range(MAX_ENTRIES)}
 SCHEMA = {"type": "object", "properties": {f"p{i}": {"type": "string", "description": "d" * 80} for i in range(110)}}
-TOOLS = [{"type": "function", "name": f"t{i}", "parameters": SCHEMA} for i in range(MOST_TOOLS)]
+TOOLS = [{"type": "function", "name": f"t{i}", "parameters": SCHEMA} for i in range(MAX_TOOLS)]
 
 
 def b64(data):

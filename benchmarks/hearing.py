@@ -14,8 +14,8 @@ import torch
 import transformers
 from transformers.models.whisper.english_normalizer import EnglishNumberNormalizer
 
-from duplex.agent.hearing import RATE, Hints, downsample
-from duplex.agent.recognizer import WHISPER, load
+from duplex.backends.stt.base import RATE, Hints, downsample
+from duplex.backends.stt.recognizer import WHISPER, load
 from duplex.streaming.files import AUDIO_SUFFIXES, AudioFile
 
 in_digits = EnglishNumberNormalizer()

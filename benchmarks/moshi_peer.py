@@ -12,9 +12,9 @@ from unittest import mock
 
 import torch
 
-from duplex.model.personaplex.checkpoint import find_checkpoint
-from duplex.model.personaplex.seeded import GEOMETRIES, TOKENIZER, seeded_tensor
-from duplex.model.personaplex.shapes import lm_layout, mimi_layout
+from duplex.models.personaplex.checkpoint import find_checkpoint
+from duplex.models.personaplex.seeded import GEOMETRIES, TOKENIZER, seeded_tensor
+from duplex.models.personaplex.shapes import lm_layout, mimi_layout
 from duplex.options import EngineOptions
 
 os.environ.setdefault("NO_TORCH_COMPILE", "1")  # set it to "" to let the peer compile

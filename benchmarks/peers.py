@@ -24,11 +24,11 @@ from benchmarks.codec import CALLS, seconds, time_codec
 from benchmarks.moshi_peer import age, moshi_lm, moshi_mimi
 from duplex import Engine
 from duplex.frames import FRAME_SAMPLES, SILENT_FRAME
-from duplex.model.personaplex.linear import lm_bytes
-from duplex.model.personaplex.load import load_plain
-from duplex.model.personaplex.seeded import GEOMETRIES, SeededSource
-from duplex.model.personaplex.shapes import lm_layout
-from duplex.model.personaplex.stepper import Stepper
+from duplex.models.personaplex.linear import lm_bytes
+from duplex.models.personaplex.load import load_plain
+from duplex.models.personaplex.seeded import GEOMETRIES, SeededSource
+from duplex.models.personaplex.shapes import lm_layout
+from duplex.models.personaplex.stepper import Stepper
 from duplex.options import EngineOptions
 from duplex.prefill.persona import Persona, voice_from_codes
 from tests.support.adapters import write_adapter

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from duplex.kernels.ops import PLAIN
-from duplex.model.personaplex.linear import Linears
+from duplex.models.personaplex.linear import Linears
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

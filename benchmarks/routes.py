@@ -26,12 +26,12 @@ from aiortc import MediaStreamTrack
 from websockets.asyncio.client import connect
 
 from duplex.frames import SAMPLE_RATE, SILENT_FRAME
-from duplex.model.base import Output
+from duplex.models.base import Output
 from duplex.streaming import g711, twilio, wire
 from duplex.streaming.opus import PacketEncoder
 from duplex.streaming.pcm import to_int16
 from duplex_clients.cli.main import main
-from duplex_server.webrtc.audio import CallerAudio
+from duplex_server.transports.webrtc.audio import CallerAudio
 from tests.support.audio import tone
 from tests.support.cli import served
 from tests.support.scripted import ScriptedModel

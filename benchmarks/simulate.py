@@ -12,8 +12,8 @@ import random
 import numpy as np
 
 from duplex.frames import FRAME_MS, FRAME_S, SILENT_FRAME
-from duplex.model.personaplex.budget import GB, plan_budget
-from duplex.model.personaplex.geometry import Geometry
+from duplex.models.personaplex.budget import GB, plan_budget
+from duplex.models.personaplex.geometry import Geometry
 from duplex.options import EngineOptions
 from duplex.scheduler import admission
 from duplex.scheduler.costs import Cost, Costs

@@ -35,7 +35,7 @@ SOCKETS = ("/v1/duplex", "/api/chat", "/v1/realtime", "/v1/live/sessions", "/v1/
 SPEECH = Speech()
 REPLY_S = 90  # a killed process has to load its model again, on a busy machine
 SETTLE_S = 90  # for abandoned calls to expire, and killed processes to be replaced
-MOST_GROWTH = 1.1  # of memory
+MAX_GROWTH = 1.1  # of memory
 
 
 def frames_of(pcm):
@@ -199,7 +199,7 @@ def growth(first, last):
     return [
         f"{name} grew from {before} to {after}"
         for name, before, after in zip(Held._fields, first, last, strict=True)
-        if after > before * (MOST_GROWTH if name.startswith("megabytes") else 1)
+        if after > before * (MAX_GROWTH if name.startswith("megabytes") else 1)
     ]
 
 

@@ -8,13 +8,13 @@ import time
 
 from piper import PiperVoice
 
-from duplex.model.reading.numbers import load_rules
-from duplex.model.reading.reader import Reader
-from duplex.model.speaker.clauses import Clauses
-from duplex.model.speaker.model import download_voice
-from duplex.model.speaker.piper import Piper, synthesise
-from duplex.model.speaker.take import Clause, Take
+from duplex.backends.tts.clauses import Clauses
+from duplex.backends.tts.job import Clause, SynthesisJob
+from duplex.backends.tts.local import download_voice
+from duplex.backends.tts.piper import Piper, synthesise
 from duplex.options import MAX_TEXT_CHARS, SessionOptions
+from duplex.text.numbers import load_rules
+from duplex.text.reader import Reader
 
 ROUNDS = 7
 CLAUSES = (
@@ -46,7 +46,7 @@ def first_sound():
         for _ in range(ROUNDS):
             started = time.perf_counter()
             next(iter(peer.synthesize(text)))
-            theirs, take, first = time.perf_counter() - started, Take(Clause(text, path)), None
+            theirs, take, first = time.perf_counter() - started, SynthesisJob(Clause(text, path)), None
             started = time.perf_counter()
             for _ in synthesise(take, lambda method, *arguments: getattr(ours, method)(*arguments)):
                 first = first or (time.perf_counter() - started if take.length else None)

@@ -104,7 +104,7 @@ class Configure:
 
 
 @dataclass(frozen=True)
-class Answer:
+class AnswerText:
     """The agent layer's `Say`. It is dropped unless that reply is still wanted."""
 
     reply: int
@@ -114,14 +114,14 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Aside:
+class SayAtPause:
     """The agent layer's text for the next pause. It is dropped if the user takes a turn first."""
 
     text: str
 
 
 @dataclass(frozen=True)
-class Cue:
+class RespondAtPause:
     """A `Respond` that waits for a pause. Any reply that begins before then takes its place."""
 
 
@@ -131,7 +131,7 @@ class CommitOnly(Commit):
 
 
 @dataclass(frozen=True)
-class Remember:
+class AddMessage:
     """Put typed text in the chat model's history, after the turns committed so far. With no text, remove it."""
 
     key: str | int
@@ -149,7 +149,7 @@ class PressKey:
 
 @dataclass(frozen=True)
 class EndingVerdict:
-    """The judge's answer to `JudgeEnding`."""
+    """The judge's answer to `ClassifyPause`."""
 
     number: int
     silence_ms: int  # that ends the turn
@@ -158,7 +158,7 @@ class EndingVerdict:
 
 @dataclass(frozen=True)
 class OverlapVerdict:
-    """The judge's answer to `JudgeOverlap`."""
+    """The judge's answer to `ClassifyOverlap`."""
 
     number: int
     text: str | None  # None if it could not be transcribed
@@ -166,10 +166,10 @@ class OverlapVerdict:
 
 
 @dataclass(frozen=True)
-class Mark:
+class Barrier:
     """Comes back as an event, after the events of every command that was sent before it."""
 
 
 WireCommand = Commit | Clear | Respond | Interrupt | End | Say | Played | Update | SendText | AwaitReply | ToolResult
 Verdict = EndingVerdict | OverlapVerdict
-Command = WireCommand | Verdict | Configure | Answer | Aside | Cue | Remember | Mark | PressKey
+Command = WireCommand | Verdict | Configure | AnswerText | SayAtPause | RespondAtPause | AddMessage | Barrier | PressKey

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from duplex.agent.link import AgentLink
 from duplex.agent.mcp import connect_all
 from duplex.agent.responder import Shared
-from duplex.agent.services import AgentServices
+from duplex.backends.pool import Backends
 from duplex.errors import DuplexError, needs_engine
 from duplex.frames import SAMPLE_RATE
-from duplex.model.base import Model
-from duplex.model.load import load_model
+from duplex.models.base import Model
 from duplex.options import SessionOptions, check_session_options, engine_options
-from duplex.serving.recorder import Recorder
-from duplex.serving.runtime import Runtime
+from duplex.runtime.load import load_model
+from duplex.runtime.recorder import Recorder
+from duplex.runtime.thread import Runtime
+from duplex.runtime.vad import load_detector
 from duplex.session import DuplexSession
-from duplex.turns.detect import load_detector
 
 if TYPE_CHECKING:
     from duplex.scores import Scores, Scoring
@@ -33,7 +33,7 @@ class Engine:
         self._name = None if model is None else os.fspath(model)
         self._options = engine_options(options)
         self._model: Model[Any] | None = None
-        self._parts: tuple[Runtime, AgentServices] | None = None
+        self._parts: tuple[Runtime, Backends] | None = None
         self._entered = False
         self._shared = Shared()
         self._recorder = None if self._options.record is None else Recorder(self._options.record)
@@ -56,7 +56,7 @@ class Engine:
             raise needs_engine(error) from None
         try:
             detector = load_detector(self._options.detector)
-            services = AgentServices(self._options, model.info.needs_answerer)
+            services = Backends(self._options, model.info.needs_answerer)
         except BaseException:
             model.close()
             raise
@@ -66,7 +66,7 @@ class Engine:
         self._parts = Runtime(model, detector), services
 
     @property
-    def _running(self) -> tuple[Runtime, AgentServices]:
+    def _running(self) -> tuple[Runtime, Backends]:
         if self._parts is None:
             raise DuplexError("engine_stopped", "The engine is not running. Enter it with `async with`.")
         return self._parts

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from duplex.commands import Mark, Remember, SendText
+from duplex.commands import AddMessage, Barrier, SendText
 from duplex.frames import Pcm
 
 TurnKind = Literal[
@@ -156,14 +156,14 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
-class Written:
+class ResponseText:
     """A piece of a reply that is not spoken."""
 
     text: str
 
 
 @dataclass(frozen=True)
-class Answered:
+class ResponseDone:
     """The chat model has finished a reply, which may take a while yet to say."""
 
     spoken: bool
@@ -174,7 +174,7 @@ class Answered:
 
 
 @dataclass(frozen=True, eq=False)
-class Heard:
+class CallerFrame:
     """A frame of the caller's, for the recording."""
 
     pcm: Pcm
@@ -198,14 +198,14 @@ class UserPaused:
 
 
 @dataclass(frozen=True)
-class JudgeEnding:
+class ClassifyPause:
     """Asks whether the user has finished, at a pause in their turn."""
 
     number: int
 
 
 @dataclass(frozen=True)
-class JudgeOverlap:
+class ClassifyOverlap:
     """Asks what speech over the agent means."""
 
     number: int
@@ -226,9 +226,9 @@ class ReplyCancelled:
 
 
 WireEvent = Event | SayCancelled | ToolCall
-ClientEvent = WireEvent | Mark | Written | Answered
-JudgeEvent = TurnEvent | TranscriptEvent | UserFrame | JudgeEnding | JudgeOverlap
-AgentEvent = JudgeEvent | UserPaused | ReplyWanted | ReplyCancelled | Remember | SendText
+ClientEvent = WireEvent | Barrier | ResponseText | ResponseDone
+DetectorEvent = TurnEvent | TranscriptEvent | UserFrame | ClassifyPause | ClassifyOverlap
+AgentEvent = DetectorEvent | UserPaused | ReplyWanted | ReplyCancelled | AddMessage | SendText
 
 
 def public_fields(event: WireEvent) -> dict[str, Any]:

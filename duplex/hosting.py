@@ -6,22 +6,22 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from duplex.agent.chat import Chat
 from duplex.agent.link import AgentLink
 from duplex.agent.responder import Responder
-from duplex.commands import Clear, Command, End, Mark, Played, ToolResult, Update, WireCommand
+from duplex.backends.llm.base import Chat
+from duplex.commands import Barrier, Clear, Command, End, Played, ToolResult, Update, WireCommand
+from duplex.core.stats import Snapshot
 from duplex.engine import Engine
 from duplex.errors import DuplexError
 from duplex.events import ClientEvent, WarningEvent
 from duplex.frames import Pcm
-from duplex.model.base import ModelInfo
+from duplex.models.base import ModelInfo
 from duplex.options import Mode, SessionOptions
-from duplex.process import ModelProcess
-from duplex.serving.channel import new_call_id as new_call_id
+from duplex.runtime.mailbox import new_call_id as new_call_id
 from duplex.session import DuplexSession
-from duplex.stats import Snapshot
 from duplex.streaming.resample import import_av
-from duplex.streaming.share import Share
+from duplex.system.process import ModelProcess
+from duplex.system.share import Share
 
 
 class HostedSession(DuplexSession):
@@ -63,7 +63,7 @@ class HostedSession(DuplexSession):
         """A command of the caller's."""
         if isinstance(command, Update):
             command = Update(self._unlocked(command.options))
-        if not self._hanging_up or isinstance(command, Played | ToolResult | Mark):
+        if not self._hanging_up or isinstance(command, Played | ToolResult | Barrier):
             await self._link.command(command)
 
     async def configure(self, options: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from duplex.errors import DuplexError
 from duplex.tools import Tool, as_tools
 
 MAX_TEXT_CHARS = 20_000
-MOST_ENTRIES = 256
+MAX_ENTRIES = 256
 MAX_VOICE_BYTES = 12 * 2**20
 SILENCE_MS = BARGE_IN_MS = 480  # unless the app sets them
 
@@ -177,7 +177,7 @@ def _read_voice(voice: str | bytes | os.PathLike[str]) -> str | bytes:
 
 
 def _is_short_texts(values: Any) -> bool:
-    return len(values) <= MOST_ENTRIES and all(map(is_text, values)) and sum(map(len, values)) <= MAX_TEXT_CHARS
+    return len(values) <= MAX_ENTRIES and all(map(is_text, values)) and sum(map(len, values)) <= MAX_TEXT_CHARS
 
 
 def _is_adapters(value: Any) -> bool:
@@ -192,12 +192,12 @@ def _is_place(value: Any) -> bool:
 
 
 _WORDS = Rule(
-    f"a list of at most {MOST_ENTRIES} strings, {MAX_TEXT_CHARS} characters in all",
+    f"a list of at most {MAX_ENTRIES} strings, {MAX_TEXT_CHARS} characters in all",
     lambda value: isinstance(value, list | tuple) and _is_short_texts(value),
     tuple,
 )
 _TABLE = Rule(
-    f"a dict of at most {MOST_ENTRIES} strings to strings, {MAX_TEXT_CHARS} characters on each side",
+    f"a dict of at most {MAX_ENTRIES} strings to strings, {MAX_TEXT_CHARS} characters on each side",
     lambda value: isinstance(value, Mapping) and _is_short_texts(value.keys()) and _is_short_texts(value.values()),
     dict,
 )

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from duplex.conversations import read_conversation
 from duplex.errors import DuplexError
-from duplex.model.personaplex.model import PersonaPlex
-from duplex.model.personaplex.scoring import Openings, RecordingScorer
-from duplex.model.personaplex.text import text_stream
+from duplex.models.personaplex.model import PersonaPlex
+from duplex.models.personaplex.scoring import Openings, RecordingScorer
+from duplex.models.personaplex.text import text_stream
 from duplex.options import SessionOptions
 from duplex.prefill.columns import PAD
-from duplex.serving.recorder import CLIP
-from duplex.serving.runtime import Runtime
+from duplex.runtime.dialogue import read_dialogue
+from duplex.runtime.recorder import CLIP
+from duplex.runtime.thread import Runtime
 
 log = logging.getLogger("duplex")
 
@@ -55,7 +55,7 @@ class Scoring:
     def _prepare(
         self, recording: tuple[Any, Any, Any], agent_channel: str | None, options: SessionOptions
     ) -> tuple[RecordingScorer, bool]:
-        model, conversation = self._model, read_conversation(*recording, options.input_rate, agent_channel)
+        model, conversation = self._model, read_dialogue(*recording, options.input_rate, agent_channel)
         if options.prompt and not model.info.takes_prompt:
             raise DuplexError("invalid_option", f"{model.info.name} takes no prompt.")
         voice = options.voice or conversation.voice

@@ -15,10 +15,10 @@ from typing import Annotated, Any, TypeVar, overload
 from duplex.errors import DuplexError
 
 TIMEOUT_S = 30.0
-MOST_TIMEOUT_S = 3600
-MOST_TOOLS = 128
-MOST_SPEC_CHARS = 20_000
-MOST_RESULT_CHARS = 4000  # more would push the conversation out of the history
+MAX_TIMEOUT_S = 3600
+MAX_TOOLS = 128
+MAX_SPEC_CHARS = 20_000
+MAX_RESULT_CHARS = 4000  # more would push the conversation out of the history
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -42,12 +42,12 @@ class Tool:
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w.-]{1,128}", self.name, re.ASCII):
             raise _invalid(f"A tool's name is letters, digits, _ and -, and {self.name[:60]!a} is not.")
-        if not isinstance(self.filler, str | None) or len(json.dumps([self.spec, self.filler])) > MOST_SPEC_CHARS:
+        if not isinstance(self.filler, str | None) or len(json.dumps([self.spec, self.filler])) > MAX_SPEC_CHARS:
             raise _invalid(
-                f"The tool {self.name}'s filler must be text, and its schema under {MOST_SPEC_CHARS} characters."
+                f"The tool {self.name}'s filler must be text, and its schema under {MAX_SPEC_CHARS} characters."
             )
-        if not isinstance(self.timeout_s, int | float) or not 0 < self.timeout_s <= MOST_TIMEOUT_S:
-            raise _invalid(f"The tool {self.name}'s timeout_s must be above 0 and at most {MOST_TIMEOUT_S}.")
+        if not isinstance(self.timeout_s, int | float) or not 0 < self.timeout_s <= MAX_TIMEOUT_S:
+            raise _invalid(f"The tool {self.name}'s timeout_s must be above 0 and at most {MAX_TIMEOUT_S}.")
 
     @property
     def spec(self) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def _invalid(message: str) -> DuplexError:
 
 def _clipped(text: str) -> str:
     text = text.encode("utf-8", "replace").decode()
-    return text if len(text) <= MOST_RESULT_CHARS else f"{text[:MOST_RESULT_CHARS]} [cut short]"
+    return text if len(text) <= MAX_RESULT_CHARS else f"{text[:MAX_RESULT_CHARS]} [cut short]"
 
 
 def _to_json(value: Any) -> str:
@@ -118,8 +118,8 @@ def tool(function: F | None = None, /, *, filler: str | None = None, timeout_s: 
 
 def as_tools(given: Sequence[Any]) -> tuple[Tool, ...]:
     tools = tuple(each if isinstance(each, Tool) else _from_function(each) for each in given)
-    if len(tools) > MOST_TOOLS or len({each.name for each in tools}) < len(tools):
-        raise _invalid(f"A call takes at most {MOST_TOOLS} tools, each with a name of its own.")
+    if len(tools) > MAX_TOOLS or len({each.name for each in tools}) < len(tools):
+        raise _invalid(f"A call takes at most {MAX_TOOLS} tools, each with a name of its own.")
     return tools
 
 

@@ -9,9 +9,10 @@ import httpx
 import psutil
 import pytest
 
-from duplex import DuplexError, DuplexSession, process
-from duplex.agent.hearing import Heard, Transcriber
-from duplex.process import ModelProcess
+from duplex import DuplexError, DuplexSession
+from duplex.backends.stt.base import Transcriber, Transcription
+from duplex.system import process
+from duplex.system.process import ModelProcess
 from duplex.turns.machine import SCRIPT_WAIT_MS
 from tests.support.audio import joined, silence, tone
 from tests.support.conversation import loaded, of_type, until
@@ -89,7 +90,7 @@ def server(child):
         name, processes = "child", (child,)
 
         async def hear(self, pcm, hints):
-            return Heard(*await child.call("hear", pcm, hints))
+            return Transcription(*await child.call("hear", pcm, hints))
 
         def check(self, language, vocabulary):
             return []
@@ -104,7 +105,7 @@ def server(child):
         yield f"You said {messages[-1]['content']}"
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("duplex.agent.services._make_transcriber", lambda options: InChild())
+        patch.setattr("duplex.backends.pool._make_transcriber", lambda options: InChild())
         engine = loaded(ScriptedModel(frames_per_word=1), answerer=answerer)
     with serving(engine) as served:
         yield served

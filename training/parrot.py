@@ -26,8 +26,8 @@ from sentencepiece import SentencePieceTrainer
 from torch import Tensor, nn
 
 from duplex.frames import FRAME_MS, Tokens
-from duplex.model.personaplex.checkpoint import PARROT
-from duplex.model.personaplex.text import Tokenizer
+from duplex.models.personaplex.checkpoint import PARROT
+from duplex.models.personaplex.text import Tokenizer
 from duplex.prefill.columns import CARD, CODES, EPAD, PAD, SILENCE, SINE, STREAMS, TEXT, USER
 from duplex.prefill.persona import SYSTEM_TAG, voice_from_codes
 from training.conversations import PATIENCE, UNMARKED, VOICE_SAMPLE, WINDOW, WORDS, Conversations, Example

@@ -17,11 +17,10 @@ from scipy.signal import lfilter, resample_poly
 from tqdm import tqdm
 from transformers import MimiModel, WhisperForConditionalGeneration, WhisperProcessor
 
+from duplex.backends.tts.job import Clause, SynthesisJob
+from duplex.backends.tts.local import download_voice
+from duplex.backends.tts.piper import Piper, synthesise
 from duplex.frames import FRAME_SAMPLES, SAMPLE_RATE, Pcm, Tokens
-from duplex.model.speaker.model import download_voice
-from duplex.model.speaker.piper import Piper, synthesise
-from duplex.model.speaker.take import Clause
-from duplex.model.speaker.take import Take as SpokenClause
 from duplex.prefill.columns import CODES, SILENCE
 
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
@@ -117,7 +116,7 @@ class Studio:
     def _speak(self, voice: str, word: str, speed: float) -> Pcm:
         """Piper slurs a word that stands alone, so most takes are the end of a sentence."""
         text = f"{self._rng.choice(['', 'It is ', 'Now I say, '])}{word}."
-        take = SpokenClause(Clause(text, download_voice(voice), speed=speed, seed=int(self._rng.integers(2**31))))
+        take = SynthesisJob(Clause(text, download_voice(voice), speed=speed, seed=int(self._rng.integers(2**31))))
         for _ in synthesise(take, lambda method, *arguments: getattr(self._piper, method)(*arguments)):
             pass
         pcm = np.concatenate(take.chunks)[int(take.start_of(len(text.split()) - 1)) :]

@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator
 
-from duplex.agent.chat import Chat, ChatRequest, Finish
+from duplex.backends.llm.base import Chat, ChatRequest, Finish
 from duplex.errors import DuplexError
 from duplex.events import ToolCall
 from duplex.options import MAX_TEXT_CHARS

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from duplex.agent.chat import Message as Message
-from duplex.commands import Remember
+from duplex.backends.llm.base import Message as Message
+from duplex.commands import AddMessage
 from duplex.events import ToolCall
 
 DEFAULT_PROMPT = "You are a friendly voice assistant. Answer in one or two short sentences."
 STILL_RUNNING = "It is still running. Do not call it again."
-MOST_CHARACTERS = 6000
-MOST_EXCHANGE_CHARACTERS = 10 * MOST_CHARACTERS  # since the user last spoke: a question outlives its tools' results
+MAX_CHARACTERS = 6000
+MAX_EXCHANGE_CHARACTERS = 10 * MAX_CHARACTERS  # keeps the latest user message when tool results overflow the budget
 
 
 @dataclass
@@ -38,7 +38,7 @@ class History:
         self._entries[call.id] = Entry("tool", call=call, preamble=preamble)
         self.edit(call.id, STILL_RUNNING)
 
-    def remember(self, typed: Remember) -> None:
+    def remember(self, typed: AddMessage) -> None:
         if typed.tool:
             self.add_call(ToolCall(str(typed.key), typed.tool, typed.text))
         elif typed.role == "tool":
@@ -59,15 +59,15 @@ class History:
 
     def edit(self, key: object, text: str) -> None:
         if key in self._entries:
-            self._entries[key].text = text[-MOST_CHARACTERS:]
-        if self._size > MOST_CHARACTERS:
+            self._entries[key].text = text[-MAX_CHARACTERS:]
+        if self._size > MAX_CHARACTERS:
             self._forget_older_half()
 
     def _forget_older_half(self) -> None:
         """Forgetting much at once keeps the start of the request the same for many turns, so prefix caches hit."""
         question = next((entry for entry in reversed(self._entries.values()) if entry.role == "user"), None)
         for key, entry in list(self._entries.items())[:-1]:
-            room = MOST_EXCHANGE_CHARACTERS if entry is question else MOST_CHARACTERS // 2
+            room = MAX_EXCHANGE_CHARACTERS if entry is question else MAX_CHARACTERS // 2
             if entry.role == "user" and self._size <= room:
                 break
             del self._entries[key]

@@ -4,23 +4,23 @@ import asyncio
 from functools import partial
 from typing import Any
 
-from duplex.agent.agent import Agent
-from duplex.agent.judge import LoneJudge
+from duplex.agent.pipeline import Pipeline
 from duplex.agent.responder import Responder, Shared
-from duplex.agent.services import AgentServices
-from duplex.commands import Command, Remember, ToolResult
+from duplex.agent.turn_detector import LoneJudge
+from duplex.backends.pool import Backends
+from duplex.commands import AddMessage, Command, ToolResult
 from duplex.errors import DuplexError
 from duplex.options import SessionOptions
-from duplex.serving.local import LocalLink
-from duplex.serving.runtime import Runtime
-from duplex.streaming.share import metered
+from duplex.runtime.handle import LocalLink
+from duplex.runtime.thread import Runtime
+from duplex.system.share import metered
 
 
 class AgentLink(LocalLink):
     """A call that needs no transcripts, answers or tools gets no agent, and at most a judge."""
 
     def __init__(
-        self, runtime: Runtime, services: AgentServices, shared: Shared, options: dict[str, Any], **settings: Any
+        self, runtime: Runtime, services: Backends, shared: Shared, options: dict[str, Any], **settings: Any
     ) -> None:
         super().__init__(runtime, options, **settings)
         self.responder: Responder | None = None
@@ -31,13 +31,13 @@ class AgentLink(LocalLink):
     async def open(self) -> None:
         options, services = self.options, self._services
         chat = services.chat if options.mode == "turn" or options.tools or self._shared.tools else None
-        self.channel.senses = services.turn_model.senses(transcribes=False)
+        self.channel.capabilities = services.turn_model.capabilities(transcribes=False)
         if chat or options.transcribe:
             await services.join()
-            agent = Agent(self.channel, services, chat, self._shared)
+            agent = Pipeline(self.channel, services, chat, self._shared)
             agent.on_language, self.responder = self.follow_language, agent.responder
             self._agent = asyncio.create_task(metered(agent.run()))
-        elif self.channel.senses.intonation:
+        elif self.channel.capabilities.intonation:
             self._agent = asyncio.create_task(LoneJudge(self.channel, services.turn_model).run())
         if self.responder:
             self.responder.temperature = self._temperature
@@ -62,7 +62,7 @@ class AgentLink(LocalLink):
             case ToolResult():  # not through the inbox, which an offline call stops taking while it awaits this
                 if toolbox:
                     toolbox.take_result(command)
-            case Remember(role="note") if toolbox and toolbox.running:  # nor this, or the result could overtake it
+            case AddMessage(role="note") if toolbox and toolbox.running:  # nor this, or the result could overtake it
                 toolbox.take_note(command)
             case _:
                 await super().command(command)
@@ -76,5 +76,5 @@ class AgentLink(LocalLink):
             await asyncio.wait([agent])
 
 
-def _is_recovering(runtime: Runtime, services: AgentServices) -> bool:
+def _is_recovering(runtime: Runtime, services: Backends) -> bool:
     return any(each.essential and each.recovering for each in (*runtime.model.processes, *services.processes))

@@ -7,17 +7,17 @@ import secrets
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from duplex.agent.chat import Chat, ChatRequest, Message
 from duplex.agent.draft import Draft
 from duplex.agent.history import DEFAULT_PROMPT, History
 from duplex.agent.toolbox import Toolbox
-from duplex.commands import Answer, Aside
-from duplex.events import Answered, ErrorEvent, ReplyWanted, ToolCall, Written
-from duplex.serving.channel import Channel
+from duplex.backends.llm.base import Chat, ChatRequest, Message
+from duplex.commands import AnswerText, SayAtPause
+from duplex.events import ErrorEvent, ReplyWanted, ResponseDone, ResponseText, ToolCall
+from duplex.runtime.mailbox import Channel
 from duplex.tools import Tool
 
-MOST_ROUNDS = 8  # of tool calls in one reply; then the model must answer in words
-MOST_CALLS = 16  # in one round
+MAX_ROUNDS = 8  # of tool calls in one reply; then the model must answer in words
+MAX_CALLS = 16  # in one round
 FILLER, FILLER_AFTER_S = "One moment.", 1.0
 BACKGROUND_PROMPT = (
     "Another assistant is holding this conversation aloud. Call a tool when the user needs one, and then give the "
@@ -28,7 +28,7 @@ log = logging.getLogger("duplex")
 
 
 @dataclasses.dataclass(frozen=True)
-class Steering:
+class ResponseSettings:
     """What a protocol may set about replies, beyond the session's options."""
 
     client_tools: tuple[Tool, ...] = ()  # a call to one ends the reply, and the client asks for the next
@@ -53,8 +53,8 @@ class Responder:
     def __init__(
         self, chat: Chat, channel: Channel, history: History, shared: Shared, tasks: asyncio.TaskGroup
     ) -> None:
-        self.steering = Steering()
-        self.next_steering: Steering | None = None  # for the next reply that the client asks for
+        self.steering = ResponseSettings()
+        self.next_steering: ResponseSettings | None = None  # for the next reply that the client asks for
         self.temperature: float | None = None  # only if the app set one: a chat server has its own default
         self._user_speaking = False
         self.toolbox = Toolbox(history, channel, shared.running_tools, self._tool_finished)
@@ -81,11 +81,11 @@ class Responder:
         steering = (self.next_steering if wanted.requested else None) or self.steering
         self.next_steering, self._before_tools = None, []
         if not wanted.requested and not self._history.awaits_answer:  # the turn was only noise
-            self._channel.inbox.put(Answer(wanted.reply, "", final=True))
+            self._channel.inbox.put(AnswerText(wanted.reply, "", final=True))
         elif steering.spoken:
             self._begin(self._speak(wanted, steering), detached=False)
         else:
-            self._channel.inbox.put(Answer(wanted.reply, "", final=True, withdrawn=True))
+            self._channel.inbox.put(AnswerText(wanted.reply, "", final=True, withdrawn=True))
             self._begin(self._write(wanted.prompt, steering), detached=True)
 
     def user_began(self) -> None:
@@ -143,18 +143,18 @@ class Responder:
             self._reply.cancel()
         self._reply, self._detached = self._tasks.create_task(reply), detached
 
-    async def _speak(self, wanted: ReplyWanted, steering: Steering) -> None:
+    async def _speak(self, wanted: ReplyWanted, steering: ResponseSettings) -> None:
         def say(text: str) -> None:
             if text.strip():
                 self._channel.stopwatch.lap("chat", last=True)
-            self._channel.inbox.put(Answer(wanted.reply, text))
+            self._channel.inbox.put(AnswerText(wanted.reply, text))
 
         answered = await self._converse(wanted.prompt, steering, say, fill=True)
         self._channel.outbox.put(answered)
-        self._channel.inbox.put(Answer(wanted.reply, "", final=True, withdrawn=bool(answered.calls)))
+        self._channel.inbox.put(AnswerText(wanted.reply, "", final=True, withdrawn=bool(answered.calls)))
 
-    async def _write(self, prompt: str | None, steering: Steering) -> None:
-        answered = await self._converse(prompt, steering, lambda text: self._channel.outbox.put(Written(text)))
+    async def _write(self, prompt: str | None, steering: ResponseSettings) -> None:
+        answered = await self._converse(prompt, steering, lambda text: self._channel.outbox.put(ResponseText(text)))
         self._channel.outbox.put(dataclasses.replace(answered, spoken=False))
 
     async def _add_aside(self) -> None:
@@ -163,7 +163,7 @@ class Responder:
         prompt = f"{DEFAULT_PROMPT if prompt is None else prompt}\n\n{BACKGROUND_PROMPT}"
         await self._converse(prompt, self.steering, deliver=None, on_result_told=pieces.append)
         if pieces:
-            self._channel.inbox.put(Aside(pieces[0]))
+            self._channel.inbox.put(SayAtPause(pieces[0]))
 
     def _tool_finished(self) -> None:
         """If its reply was cancelled and no other is coming, the result is told at the next pause."""
@@ -176,14 +176,14 @@ class Responder:
     async def _converse(
         self,
         prompt: str | None,
-        steering: Steering,
+        steering: ResponseSettings,
         deliver: Callable[[str], None] | None,
         fill: bool = False,
         on_result_told: Callable[[str], None] = lambda text: None,
-    ) -> Answered:
+    ) -> ResponseDone:
         """`deliver` takes the words as they come. With `fill`, it is also given one filler while tools run."""
         history, tokens, spoken = steering.history or self._history, (0, 0, 0), False
-        for rounds_left in range(MOST_ROUNDS, -1, -1):
+        for rounds_left in range(MAX_ROUNDS, -1, -1):
             if self.toolbox.running and await self._await_tools(deliver if fill else None):
                 fill, spoken = False, True
             messages = history.messages(prompt)
@@ -197,7 +197,7 @@ class Responder:
             self._draft, finish = None, draft.finish
             tokens = tokens[0] + finish.input_tokens, tokens[1] + finish.output_tokens, tokens[2] + finish.cached_tokens
             spoken |= bool(draft.text.strip())
-            calls = draft.calls[:MOST_CALLS] if rounds_left and not draft.error else []
+            calls = draft.calls[:MAX_CALLS] if rounds_left and not draft.error else []
             preamble = draft.text.strip() if deliver else ""  # the history keeps only what the user was given
             for_client = self._start_tools(calls, preamble, steering)
             if for_client or not calls:
@@ -213,13 +213,13 @@ class Responder:
         elif self._untold:
             self._untold = False
             on_result_told(draft.text)
-        return Answered(spoken, for_client, finish.truncated, tokens, draft.error)
+        return ResponseDone(spoken, for_client, finish.truncated, tokens, draft.error)
 
     @property
     def _tools(self) -> dict[str, Tool]:
         return {tool.name: tool for tool in (*self._shared.tools, *self._channel.options.tools)}
 
-    def _start_tools(self, calls: list[ToolCall], preamble: str, steering: Steering) -> tuple[ToolCall, ...]:
+    def _start_tools(self, calls: list[ToolCall], preamble: str, steering: ResponseSettings) -> tuple[ToolCall, ...]:
         """Returns those that are the client's to run. Ids are our own, since some servers repeat theirs."""
         tools, for_client = self._tools, []
         for call in (dataclasses.replace(call, id=f"c{secrets.token_hex(4)}") for call in calls):
@@ -251,7 +251,7 @@ class Responder:
 
     # Drafts
 
-    def _draft_for(self, messages: list[Message], steering: Steering) -> Draft:
+    def _draft_for(self, messages: list[Message], steering: ResponseSettings) -> Draft:
         """The speculative one, if it asked the same."""
         options = self._channel.options
         if steering.briefing:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from duplex.agent.history import History
-from duplex.commands import Remember, ToolResult
+from duplex.commands import AddMessage, ToolResult
 from duplex.events import ToolCall, ToolEvent
-from duplex.serving.channel import Channel
-from duplex.tools import MOST_RESULT_CHARS, Tool
+from duplex.runtime.mailbox import Channel
+from duplex.tools import MAX_RESULT_CHARS, Tool
 
 REMOTE_GRACE_S = 5.0  # beyond the tool's own timeout, which the client applies
 TICK_S = 0.25
@@ -41,7 +41,7 @@ class Toolbox:
         if (waiting := self._remote.get(result.id)) and not waiting.done():
             waiting.set_result(result)
 
-    def take_note(self, note: Remember) -> None:
+    def take_note(self, note: AddMessage) -> None:
         """The model reads it along with the results that it is waiting for."""
         self._history.remember(note)
 
@@ -60,7 +60,7 @@ class Toolbox:
         else:
             result, error = await self._ask_client(tool, ToolCall(call.id, call.name, json.dumps(arguments)))
         self._history.edit(
-            call.id, f"Error: {error}" if error is not None else (result or "Done.")[: MOST_RESULT_CHARS + 20]
+            call.id, f"Error: {error}" if error is not None else (result or "Done.")[: MAX_RESULT_CHARS + 20]
         )
         self._channel.outbox.put(ToolEvent(name=call.name, arguments=arguments or {}, result=result, error=error))
 

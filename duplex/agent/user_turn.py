@@ -5,21 +5,21 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import numpy as np
 
-from duplex.agent.hearing import Heard
+from duplex.backends.stt.base import Transcription
 from duplex.events import UserFrame
 from duplex.frames import Pcm, level
 from duplex.options import MAX_TEXT_CHARS
 
 SEGMENT_FRAMES = 350  # 28 s, since Whisper takes 30
 CUT_WITHIN_FRAMES = 100
-LEAST_SPEECH_MS = 100
+MIN_SPEECH_MS = 100
 TAIL_FRAMES = 3  # of the silence after the speech. The rest would only cost time
 
 
 class Listener:
     """One call's transcriber. The judge, the early answer and the transcript share the words that it finds."""
 
-    def __init__(self, hear: Callable[[Pcm, str | None], Awaitable[Heard]]) -> None:
+    def __init__(self, hear: Callable[[Pcm, str | None], Awaitable[Transcription]]) -> None:
         """`hear` takes speech, and the language that was heard before it."""
         self.language: str | None = None  # the latest that was heard
         self._hear = hear
@@ -27,7 +27,7 @@ class Listener:
         self._known: tuple[list[Pcm], str] = [], ""  # the latest frames of speech, and their words
 
     async def words(self, frames: Sequence[UserFrame]) -> str:
-        if sum(frame.speech_ms for frame in frames) < LEAST_SPEECH_MS:
+        if sum(frame.speech_ms for frame in frames) < MIN_SPEECH_MS:
             return ""
         spoken = [i for i, frame in enumerate(frames) if frame.speech_ms]
         speech = [frames[i].pcm for i in spoken]

@@ -3,8 +3,8 @@
 import numpy as np
 
 from duplex.frames import SILENT_FRAME
-from duplex.model.personaplex.scoring import predict
-from duplex.model.personaplex.stepper import Stepper
+from duplex.models.personaplex.scoring import predict
+from duplex.models.personaplex.stepper import Stepper
 
 STEPS = 10
 

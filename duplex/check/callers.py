@@ -13,7 +13,7 @@ import numpy as np
 from duplex.engine import Engine
 from duplex.errors import DuplexError
 from duplex.frames import FRAME_S, FRAME_SAMPLES, SAMPLE_RATE, Pcm
-from duplex.model.personaplex.model import PersonaPlex
+from duplex.models.personaplex.model import PersonaPlex
 from duplex.session import DuplexSession
 
 # Synthetic speech, from Piper's `en_US-ljspeech-medium` voice. Its data set, LJ Speech, is in the public domain.

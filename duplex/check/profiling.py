@@ -7,7 +7,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from duplex.cache.pages import PAGE
 from duplex.frames import SILENT_FRAME
-from duplex.model.personaplex.stepper import Stepper
+from duplex.models.personaplex.stepper import Stepper
 
 SLOWEST = 8
 WAITS = ("cudaEventSynchronize", "cudaStreamSynchronize")  # not cudaDeviceSynchronize, which the profiler itself calls

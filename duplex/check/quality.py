@@ -12,10 +12,10 @@ import torch.nn.functional as F
 
 from duplex.cache.formats import CacheFormat
 from duplex.frames import Tokens
-from duplex.model.personaplex.load import load_plain
-from duplex.model.personaplex.model import PersonaPlex
-from duplex.model.personaplex.scoring import Prediction, predict
-from duplex.model.personaplex.stepper import Stepper
+from duplex.models.personaplex.load import load_plain
+from duplex.models.personaplex.model import PersonaPlex
+from duplex.models.personaplex.scoring import Prediction, predict
+from duplex.models.personaplex.stepper import Stepper
 from duplex.options import Bits, EngineOptions
 
 NARROW: tuple[Bits, ...] = (8, 4)

@@ -16,16 +16,16 @@ from duplex.check.quality import format_changes
 from duplex.check.steering import try_steering
 from duplex.errors import DuplexError
 from duplex.frames import Tokens
-from duplex.model.machine import bandwidth
-from duplex.model.personaplex.fast_path import FastPathReport
-from duplex.model.personaplex.invariance import FRAMES, same_frames
-from duplex.model.personaplex.kernel_checks import Verdict
-from duplex.model.personaplex.load import cpu_speed, load_and_report
-from duplex.model.personaplex.model import PersonaPlex
-from duplex.model.personaplex.probe import TIMED_BATCH, tolerance_for
-from duplex.model.personaplex.stepper import Stepper
+from duplex.models.personaplex.fast_path import FastPathReport
+from duplex.models.personaplex.invariance import FRAMES, same_frames
+from duplex.models.personaplex.kernel_checks import Verdict
+from duplex.models.personaplex.load import cpu_speed, load_and_report
+from duplex.models.personaplex.model import PersonaPlex
+from duplex.models.personaplex.probe import TIMED_BATCH, tolerance_for
+from duplex.models.personaplex.stepper import Stepper
 from duplex.options import EngineOptions
 from duplex.scheduler.admission import most_calls
+from duplex.system.devices import bandwidth
 
 STAGES = 8
 ROUND_S = {"cpu": 2.0, "cuda": 6.0}  # for each number of callers
@@ -33,7 +33,7 @@ ROUND_S = {"cpu": 2.0, "cuda": 6.0}  # for each number of callers
 Findings = dict[str, Any]
 
 
-class Output:
+class Report:
     """Announces each stage before it starts, so that a slow one is not mistaken for a hang."""
 
     def __init__(self, say: Callable[[str], None]) -> None:
@@ -51,7 +51,7 @@ class Output:
 @torch.inference_mode()
 def check(name: str, options: EngineOptions, say: Callable[[str], None]) -> Findings:
     """`passed` is about the engine's arithmetic. Speed, and what the model chose to do, are reported and not judged."""
-    out = Output(say)
+    out = Report(say)
     findings, conversation = _check_served_model(name, options, out)
     gc.collect()  # the next stage needs that model's memory
     findings |= _check_formats(name, options, conversation, out)
@@ -59,7 +59,7 @@ def check(name: str, options: EngineOptions, say: Callable[[str], None]) -> Find
     return findings
 
 
-def _check_served_model(name: str, options: EngineOptions, out: Output) -> tuple[Findings, Tokens]:
+def _check_served_model(name: str, options: EngineOptions, out: Report) -> tuple[Findings, Tokens]:
     out.stage(f"Loading {name}, and on a GPU compiling its kernels")
     model, formats, fast_path = load_and_report(name, options)
     device, info = model.network.device, model.info
@@ -79,7 +79,7 @@ def _check_served_model(name: str, options: EngineOptions, out: Output) -> tuple
     return findings, conversation
 
 
-def check_agreement(model: PersonaPlex, fast_path: FastPathReport | None, out: Output) -> Findings:
+def check_agreement(model: PersonaPlex, fast_path: FastPathReport | None, out: Report) -> Findings:
     """Start-up has compared the fast path already, if there is one."""
     out.stage("Agreement")
     if fast_path is None:
@@ -98,7 +98,7 @@ def check_agreement(model: PersonaPlex, fast_path: FastPathReport | None, out: O
     }
 
 
-def _check_steering(model: PersonaPlex, out: Output) -> tuple[Findings, Tokens]:
+def _check_steering(model: PersonaPlex, out: Report) -> tuple[Findings, Tokens]:
     out.stage(
         "Steering" + (" (these weights are noise, so they should not obey)" if "seeded:" in model.info.name else "")
     )
@@ -108,7 +108,7 @@ def _check_steering(model: PersonaPlex, out: Output) -> tuple[Findings, Tokens]:
     return {label: trial._asdict() for label, trial in trials.items()}, conversation
 
 
-def check_invariance(model: PersonaPlex, out: Output) -> Findings:
+def check_invariance(model: PersonaPlex, out: Report) -> Findings:
     """The mode is tried even if it was not asked for, so that one run says whether it works here and what it costs."""
     out.stage("A seeded call, alone and in company")
     served, found = (model.fixed_batch, model.runner.ops, model.info), {}
@@ -126,7 +126,7 @@ def check_invariance(model: PersonaPlex, out: Output) -> Findings:
     return {**found, "frames": FRAMES, "holds": same == FRAMES}
 
 
-def _check_speed(model: PersonaPlex, out: Output) -> Findings:
+def _check_speed(model: PersonaPlex, out: Report) -> Findings:
     out.stage("Speed")
     stepper, bytes_per_s, steps = Stepper(model), bandwidth(model.network.device), []
     stepper.fill_with_noise()
@@ -140,7 +140,7 @@ def _check_speed(model: PersonaPlex, out: Output) -> Findings:
     return {"bytes_per_s": bytes_per_s, "steps": steps, "persona_ms": persona_ms}
 
 
-def _check_capacity(model: PersonaPlex, options: EngineOptions, out: Output) -> Findings:
+def _check_capacity(model: PersonaPlex, options: EngineOptions, out: Report) -> Findings:
     out.stage("Real-time callers, speaking recorded speech")
     capacity = model.capacity
     calls = {
@@ -163,7 +163,7 @@ def _check_capacity(model: PersonaPlex, options: EngineOptions, out: Output) -> 
     return {"calls": calls, "callers": [each._asdict() for each in rounds]}
 
 
-def _check_profile(model: PersonaPlex, out: Output) -> Findings:
+def _check_profile(model: PersonaPlex, out: Report) -> Findings:
     out.stage("Profile")
     stepper, capacity, slowest = Stepper(model), model.capacity, []
     counts = profiling.count_step(stepper)
@@ -177,7 +177,7 @@ def _check_profile(model: PersonaPlex, out: Output) -> Findings:
     return {"step": counts, "slowest": slowest}
 
 
-def _check_formats(name: str, options: EngineOptions, conversation: Tokens, out: Output) -> Findings:
+def _check_formats(name: str, options: EngineOptions, conversation: Tokens, out: Report) -> Findings:
     out.stage("What narrow formats change, in the conversation from the steering trials")
     changes: dict[str, dict[str, float]] = {}
     on_gpu = torch.cuda.is_available() and options.device != "cpu"

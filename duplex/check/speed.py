@@ -9,13 +9,13 @@ import numpy as np
 
 from duplex.cache.pages import PAGE, pages_for
 from duplex.frames import FRAME_S, SILENT_FRAME
-from duplex.model.personaplex.stepper import Stepper
+from duplex.models.personaplex.stepper import Stepper
 from duplex.prefill.columns import CARD, CODES
 from duplex.prefill.persona import Persona, voice_from_codes
 
 HALF_MINUTE = 375
 PERSONA_FRAMES = 250
-MOST_ROUNDS = 20
+MAX_ROUNDS = 20
 
 
 class Timing(NamedTuple):
@@ -29,7 +29,7 @@ def median_seconds(work: Callable[[], object]) -> float:
     """`work` must return only when the device is done."""
     work()
     times: list[float] = []
-    while len(times) < 3 or (len(times) < MOST_ROUNDS and sum(times) < 1):
+    while len(times) < 3 or (len(times) < MAX_ROUNDS and sum(times) < 1):
         started = time.perf_counter()
         work()
         times.append(time.perf_counter() - started)
@@ -40,7 +40,7 @@ def time_steps(stepper: Stepper, bytes_per_s: float) -> Iterator[Timing]:
     """Batches double until memory or real time runs out."""
     model, capacity = stepper.model, stepper.model.capacity
     for frames in dict.fromkeys((min(HALF_MINUTE, capacity.context), capacity.context)):
-        most = min(capacity.sessions, capacity.pages // min(capacity.window, pages_for(frames + MOST_ROUNDS) + 1))
+        most = min(capacity.sessions, capacity.pages // min(capacity.window, pages_for(frames + MAX_ROUNDS) + 1))
         for count in [*(2**power for power in range((most - 1).bit_length())), most]:
             calls = stepper.aged(count, frames)
             seconds = median_seconds(lambda: stepper.step(calls, [SILENT_FRAME] * len(calls)))  # noqa: B023

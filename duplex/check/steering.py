@@ -6,15 +6,15 @@ The engine forces tokens on any model, so each trial also asks for something tha
 from typing import NamedTuple
 
 from duplex.frames import AUDIBLE, FRAME_MS, SILENT_FRAME, Tokens, frames_in
-from duplex.model.base import Directive, Output
-from duplex.model.personaplex.stepper import SteppedCall, Stepper
+from duplex.models.base import Directive, Output
+from duplex.models.personaplex.stepper import SteppedCall, Stepper
 from duplex.prefill.columns import PAD
 
 SENTENCE = "Your order will arrive on Friday."
 REPLY_MS = 2000  # of a reply that is listened to, and after a script's last word
 PAUSE_FRAMES = 6  # without a word
 LONGEST_WAIT_MS = 8000  # for such a pause
-MOST_WORDY = 0.8  # the share of frames that have text. In speech it is about a third
+MAX_WORDY = 0.8  # the share of frames that have text. In speech it is about a third
 
 
 class Trial(NamedTuple):
@@ -35,7 +35,7 @@ def _start(stepper: Stepper, call: SteppedCall) -> Trial:
     first = next((i for i, output in enumerate(outputs) if output.level > AUDIBLE), None)
     if first is None:
         return Trial(False, f"no sound within {REPLY_MS} ms")
-    if sum(output.has_word for output in outputs) > MOST_WORDY * len(outputs):
+    if sum(output.has_word for output in outputs) > MAX_WORDY * len(outputs):
         return Trial(False, f"more text than anyone could say in {REPLY_MS} ms: {_words(outputs)[:60]!r}")
     return Trial(True, f"first sound after {first * FRAME_MS} ms: {_words(outputs)[:60]!r}")
 

@@ -6,7 +6,7 @@ from duplex.scheduler.job import Job, Phase, Plan
 from duplex.scheduler.residency import Residency
 
 SPAN_FRAMES = 8  # a user's frames gather to this many, since a span costs little more than one frame
-MOST_UNITS = 512  # of one kind of work in a pass
+MAX_UNITS = 512  # of one kind of work in a pass
 LONG_BACKLOG = 750  # frames that may wait as codes before their call claims device memory to catch up
 STARVED_S = 0.25  # after this long without slack, work of a kind gets a ration anyway
 RATION = 16
@@ -42,7 +42,7 @@ def _is_urgent(job: Job) -> bool:
 
 
 def _priority(job: Job) -> tuple[bool, bool, float]:
-    """Earliest deadline first, but a guess that a reply is coming yields to a certainty."""
+    """Earliest deadline first, but EXPECTING calls rank below SPEAKING ones."""
     return not _is_urgent(job), job.phase is Phase.EXPECTING, job.due
 
 
@@ -73,7 +73,7 @@ class Meter:
         return self.cost.seconds(self.units)
 
     def grant(self, wanted: int, slack: float, now: float) -> int:
-        most = min(MOST_UNITS, self.cost.units_within(slack + self.seconds))
+        most = min(MAX_UNITS, self.cost.units_within(slack + self.seconds))
         if wanted > 0 and most == self.units == 0:
             self._denied_since = now if self._denied_since is None else self._denied_since
             most = RATION if now - self._denied_since >= STARVED_S else 0
@@ -183,11 +183,11 @@ class Background:
     def _plan_scoring(self, plan: Plan, job: Job, blocked: bool) -> None:
         """It comes last, and gets no ration: a recording waits for as long as calls leave no slack."""
         if job.demand.to_encode:
-            plan.scoring = min(job.demand.to_encode, MOST_UNITS, self._costs.encode.units_within(self._left()))
+            plan.scoring = min(job.demand.to_encode, MAX_UNITS, self._costs.encode.units_within(self._left()))
             return
         pages, _ = self._find_pages(plan, job, blocked)
         if self._restore(plan, job, pages) and pages:
             self._residency.share_prefix(job, pages)
             affordable = self._costs.score.units_within(self._left())
-            plan.scoring = min(job.to_prefill, job.table.room(pages), MOST_UNITS, affordable)
+            plan.scoring = min(job.to_prefill, job.table.room(pages), MAX_UNITS, affordable)
             self._residency.grow(job, plan.scoring)

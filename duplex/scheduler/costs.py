@@ -28,11 +28,11 @@ class Cost:
     def observe(self, units: float, seconds: float) -> None:
         self._as_of = None
         if expected := self.fixed + self.per_unit * self.in_whole_chunks(units):
-            # One stall must not close the door on new calls, so a single sample counts for only so much.
+            # A sample is clamped, so that one stall does not stop admission.
             self.drift += 0.1 * (min(max(seconds / expected, 0.01), 3 * self.drift) - self.drift)
 
     def fade(self, now: float) -> None:
-        """Slowness that no work has confirmed lately is forgotten, since it may be what keeps that work away."""
+        """Decay the estimate when idle: a high one refuses calls, and so would never be measured again."""
         if self._as_of is None:
             self._as_of = now
         elif (elapsed := now - self._as_of) >= FADE_S:

@@ -6,7 +6,7 @@ from duplex.cache.pages import PAGE, PagePool
 from duplex.prefill.prefix import PrefixCache
 from duplex.scheduler.job import Capacity, Job, Move
 
-MOST_PREFIX_PAGES = 1024
+MAX_PREFIX_PAGES = 1024
 
 
 class Residency:
@@ -19,7 +19,7 @@ class Residency:
     def __init__(self, capacity: Capacity) -> None:
         self.pool = PagePool(capacity.pages)
         self.host = PagePool(capacity.host_pages)
-        self.prefixes = PrefixCache(self.pool, min(capacity.pages // 2, MOST_PREFIX_PAGES))
+        self.prefixes = PrefixCache(self.pool, min(capacity.pages // 2, MAX_PREFIX_PAGES))
         # A full page never changes. It keeps its host page while there is room, so parking it again copies nothing.
         self.host_copies: dict[tuple[Job, int], int] = {}
 

@@ -13,7 +13,7 @@ from duplex.errors import DuplexError
 from duplex.frames import SAMPLE_RATE, Pcm
 from duplex.streaming.resample import Resampler, converter, import_av
 from duplex.streaming.rifx import read_rifx
-from duplex.streaming.share import pause_thread
+from duplex.system.share import pause_thread
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".webm")
 # FFmpeg also knows playlists, which name other files and hosts. A caller's upload must reach neither.

@@ -9,7 +9,7 @@ from duplex.errors import DuplexError
 from duplex.frames import FRAME_SAMPLES, SAMPLE_RATE, Pcm
 from duplex.streaming.resample import Resampler
 
-MOST_CHANNELS = 8
+MAX_CHANNELS = 8
 FADE_SAMPLES = SAMPLE_RATE // 100  # 10 ms; a hard cut clicks
 
 
@@ -33,7 +33,7 @@ def as_mono(samples: Any) -> Pcm:
 
     if pcm.ndim == 1 or pcm.shape == (1, 1) or pcm.size == 0:
         return pcm.ravel()
-    if pcm.ndim != 2 or not min(pcm.shape) <= MOST_CHANNELS < max(pcm.shape):
+    if pcm.ndim != 2 or not min(pcm.shape) <= MAX_CHANNELS < max(pcm.shape):
         raise DuplexError(
             "invalid_audio", f"Cannot tell the channels from the samples in shape {pcm.shape}. Send mono."
         )

@@ -15,7 +15,7 @@ from duplex.options import SessionOptions
 from duplex.streaming.buffers import Signal, slow_reader
 from duplex.streaming.pcm import fading_tail
 
-MOST_UNHEARD_MS = 30_000
+MAX_UNHEARD_MS = 30_000
 PATIENCE_S = 0.06  # for a frame that is late. The listener's own jitter buffer hides a wait, and cannot hide a gap
 STALL_S = 0.5  # a reader that is later than this starts afresh, and does not get the missed time in a burst
 SILENCE = 0.004  # about -48 dBFS
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     ms: int
 
 
-class Unheard:
+class PlayoutQueue:
     """Audio that is on its way to the listener's ear, in numbered pieces. Up to `lag_ms` of it is not a backlog."""
 
     def __init__(self, lag_ms: int = 2 * FRAME_MS) -> None:
@@ -39,7 +39,7 @@ class Unheard:
 
     def add(self, turn_id: int | None, ms: int) -> int:
         """Returns the piece's number. Raises `slow_reader` if the listener is too far behind."""
-        if self.ms >= MOST_UNHEARD_MS:
+        if self.ms >= MAX_UNHEARD_MS:
             raise slow_reader()
         last = self._last
         self._last = Piece(last.number + 1, turn_id, last.start_ms + last.ms if turn_id == last.turn_id else 0, ms)
@@ -89,7 +89,7 @@ class Playout:
 
     def __init__(self, packet_ms: int = 20, lead_ms: int = 20) -> None:
         assert FRAME_MS % packet_ms == 0
-        self.unheard = Unheard()
+        self.unheard = PlayoutQueue()
         self._packet_ms, self._lead_s = packet_ms, lead_ms / 1000
         self._silence = self._last = Packet(np.zeros(SAMPLE_RATE * packet_ms // 1000, np.float32), None)
         self._queue: deque[tuple[int, Packet]] = deque()

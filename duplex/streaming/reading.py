@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from duplex.errors import DuplexError
-from duplex.streaming.share import pause
+from duplex.system.share import pause
 
 MAX_JSON_CHARS = 2 * 2**20  # apart from one field of base64
 MAX_JSON_VALUES = 50_000  # each takes the parser far longer than a character does

@@ -4,7 +4,7 @@ import struct
 from typing import BinaryIO, NamedTuple
 
 EXTENSIBLE = 0xFFFE
-MOST_CHUNKS = 64
+MAX_CHUNKS = 64
 FORMATS = {  # FFmpeg's names for raw samples, by a WAV file's tag and bits
     (1, 8): "u8",
     (1, 16): "s16be",
@@ -29,7 +29,7 @@ def read_rifx(file: BinaryIO) -> RawAudio | None:
     try:
         if not header.startswith(b"RIFX"):
             return None
-        for _ in range(MOST_CHUNKS):
+        for _ in range(MAX_CHUNKS):
             name, size = struct.unpack(">4sI", file.read(8))
             start = file.tell()
             if name == b"data":

@@ -5,34 +5,34 @@ import math
 from typing import Any
 
 from duplex.commands import (
-    Answer,
-    Aside,
+    AddMessage,
+    AnswerText,
     AwaitReply,
+    Barrier,
     Clear,
     Command,
     Commit,
     CommitOnly,
     Configure,
-    Cue,
     End,
     EndingVerdict,
     Interrupt,
-    Mark,
     OverlapVerdict,
     Played,
     PressKey,
-    Remember,
     Respond,
+    RespondAtPause,
     Say,
+    SayAtPause,
     SendText,
 )
 from duplex.events import (
+    CallerFrame,
+    ClassifyOverlap,
+    ClassifyPause,
     DtmfEvent,
     ErrorEvent,
     FrameTrace,
-    Heard,
-    JudgeEnding,
-    JudgeOverlap,
     ReplyCancelled,
     ReplyWanted,
     TranscriptEvent,
@@ -41,7 +41,7 @@ from duplex.events import (
     WarningEvent,
 )
 from duplex.frames import AUDIBLE, FRAME_MS, FRAME_S, SILENT_FRAME, Pcm, frames_in, level
-from duplex.model.base import Output
+from duplex.models.base import Output
 from duplex.options import MAX_TEXT_CHARS, SessionOptions
 from duplex.scheduler.job import Demand, Phase
 from duplex.streaming.pacing import Frame, Pacer
@@ -53,7 +53,7 @@ from duplex.turns.table import AGENT_SPEAKING, USER_HAS_TURN, State
 from duplex.turns.timeline import InputTimes
 from duplex.turns.user_audio import UserAudio
 from duplex.turns.values import Outcome, Restart, Status
-from duplex.turns.verdicts import NO_SENSES, Senses
+from duplex.turns.verdicts import NO_CAPABILITIES, Capabilities
 from duplex.turns.voice import CallerLevel
 from duplex.turns.waits import AwaitedReply, Deferred, IdleTimer
 
@@ -73,16 +73,16 @@ class Conversation:
         has_transcriber: bool,
         has_answerer: bool,
         is_recorded: bool = False,
-        senses: Senses = NO_SENSES,
+        capabilities: Capabilities = NO_CAPABILITIES,
         silence_ms: int,  # the model's default
     ) -> None:
         self.over = False
         self._outcomes: list[Outcome] = []
         self._emit, self._answered = self._outcomes.append, has_answerer
         self.script = Script(self._emit)
-        self.machine = TurnMachine(options, self.script, senses, silence_ms)
+        self.machine = TurnMachine(options, self.script, capabilities, silence_ms)
         self.playback = Playback(self.machine.takes_turns, self._emit)
-        self.user = UserAudio(model_takes_audio, self._emit if has_transcriber or senses.intonation else None)
+        self.user = UserAudio(model_takes_audio, self._emit if has_transcriber or capabilities.intonation else None)
         self._pacer, self._caller = Pacer(), CallerLevel()
         self.input = Input(self.machine, self.script, self._pacer)
         self._times, self._deferred = InputTimes(), Deferred()
@@ -212,7 +212,7 @@ class Conversation:
         loudness = level(frame.pcm)
         if frame.index is not None:
             frame.speech_ms = self.playback.echo.hear(frame.pcm, loudness, frame.speech_ms or 0)
-        if self.machine.senses.voices and not self._caller.hear(loudness, frame.speech_ms, self.machine.state):
+        if self.machine.capabilities.voices and not self._caller.hear(loudness, frame.speech_ms, self.machine.state):
             frame.speech_ms = 0
         self._pass_time(frame)
         voice = self.machine.voice
@@ -237,7 +237,7 @@ class Conversation:
         if frame.index is not None:
             self._times.add(frame.index, self.machine.now_ms)
             if self._recorded and (frame.speech_ms or not frame.skip):
-                self._emit(Heard(frame.pcm, self.machine.now_ms - FRAME_MS))
+                self._emit(CallerFrame(frame.pcm, self.machine.now_ms - FRAME_MS))
 
     def _frames_since(self, at_ms: int) -> int:
         return frames_in(self.machine.now_ms - at_ms)
@@ -280,11 +280,11 @@ class Conversation:
                 if not self._deferred.add(command):
                     message = f"At most {MAX_TEXT_CHARS} characters can wait for a pause."
                     self._emit(ErrorEvent(code="say_too_long", message=message))
-            case Aside(text):
+            case SayAtPause(text):
                 self._deferred.set_aside(text if machine.state not in USER_HAS_TURN else "", machine.now_ms)
-            case Cue():
+            case RespondAtPause():
                 self._deferred.cued = True
-            case Answer():
+            case AnswerText():
                 self._answer(command)
             case EndingVerdict() | OverlapVerdict():
                 machine.judged(command)
@@ -296,7 +296,7 @@ class Conversation:
             case Configure(options, persona):
                 machine.options, self._new_persona = options, persona or self._new_persona
                 self.input.choose_policy()
-            case Remember() | Mark():
+            case AddMessage() | Barrier():
                 self._emit(command)
             case End():
                 self._end()
@@ -330,7 +330,7 @@ class Conversation:
         elif machine.options.endpointing == "manual" or (machine.takes_turns and machine.state is State.IDLE):
             self._emit(ErrorEvent(code="nothing_to_commit", message="No audio has been sent since the last turn."))
 
-    def _answer(self, answer: Answer) -> None:
+    def _answer(self, answer: AnswerText) -> None:
         was_open = self.script.awaits_answer
         self.script.answer(answer)
         is_empty = was_open and not (self.script.saying or answer.text.strip())
@@ -403,11 +403,11 @@ class Conversation:
                 self._emit(ReplyCancelled())
             case Notice.USER_PAUSED if self._answered:
                 self._emit(UserPaused(options.prompt, options.auto_respond and not self.script.utterance))
-            case Notice.JUDGE_ENDING:
-                self._emit(JudgeEnding(machine.verdicts.number))
-            case Notice.JUDGE_OVERLAP:
+            case Notice.CLASSIFY_PAUSE:
+                self._emit(ClassifyPause(machine.verdicts.number))
+            case Notice.CLASSIFY_OVERLAP:
                 frames = self.user.overheard(self._frames_since(machine.voice.onset_ms))
-                self._emit(JudgeOverlap(machine.verdicts.number, frames, machine.voice.paused))
+                self._emit(ClassifyOverlap(machine.verdicts.number, frames, machine.voice.paused))
             case Notice.REPLY_WANTED:
                 self._between_replies()
                 self._deferred.cued &= self.script.utterance is not None

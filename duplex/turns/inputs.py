@@ -4,7 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from duplex.commands import Answer, Clear, Command, Commit, End, Interrupt, Verdict
+from duplex.commands import AnswerText, Clear, Command, Commit, End, Interrupt, Verdict
 from duplex.frames import SILENT_FRAME
 from duplex.streaming.pacing import Frame, Pacer
 from duplex.turns.machine import TurnMachine
@@ -119,7 +119,7 @@ class Input:
     def __init__(self, machine: TurnMachine, script: Script, pacer: Pacer) -> None:
         self.ending = False  # `End` has been taken
         self._queue: deque[Item] = deque()
-        self._answers: deque[Answer] = deque()  # they skip the queue: an offline call is blocked until one arrives
+        self._answers: deque[AnswerText] = deque()  # they skip the queue: an offline call is blocked until one arrives
         self._verdicts: deque[Verdict] = deque()  # likewise
         self._newest = Frame(SILENT_FRAME, 0, speech_ms=0)
         self._machine, self._pacer = machine, pacer
@@ -137,7 +137,7 @@ class Input:
     def put(self, item: Item) -> None:
         if isinstance(item, Frame):
             self._newest = item
-        if isinstance(item, Answer):
+        if isinstance(item, AnswerText):
             self._answers.append(item)
         elif isinstance(item, Verdict):
             self._verdicts.append(item)

@@ -5,11 +5,11 @@ import enum
 from duplex.commands import Verdict
 from duplex.events import TurnEvent, TurnKind, WarningEvent
 from duplex.frames import FRAME_MS, frames_in
-from duplex.model.base import Directive
+from duplex.models.base import Directive
 from duplex.options import BARGE_IN_MS, SessionOptions
 from duplex.turns.script import Script
 from duplex.turns.table import AGENT_HAS_FLOOR, AGENT_SPEAKING, TRANSITIONS, USER_HAS_TURN, State, Trigger
-from duplex.turns.verdicts import Senses, Verdicts
+from duplex.turns.verdicts import Capabilities, Verdicts
 from duplex.turns.voice import FADE_MS, ONSET_MS, Voice
 from duplex.turns.words import is_question
 
@@ -32,8 +32,8 @@ class Notice(enum.Enum):
     USER_PAUSED = enum.auto()
     REPLY_WANTED = enum.auto()
     AGENT_STOPPED = enum.auto()  # the model must drop what it was about to say
-    JUDGE_ENDING = enum.auto()
-    JUDGE_OVERLAP = enum.auto()
+    CLASSIFY_PAUSE = enum.auto()
+    CLASSIFY_OVERLAP = enum.auto()
 
 
 class TurnMachine:
@@ -42,8 +42,8 @@ class TurnMachine:
     After any call, take what happened from `drain`. It reads the script, and never changes it.
     """
 
-    def __init__(self, options: SessionOptions, script: Script, senses: Senses, silence_ms: int) -> None:
-        self.options, self.senses = options, senses
+    def __init__(self, options: SessionOptions, script: Script, capabilities: Capabilities, silence_ms: int) -> None:
+        self.options, self.capabilities = options, capabilities
         self.state = State.IDLE
         self.now_ms = 0  # the end of the latest input frame
         self.voice = Voice()
@@ -82,12 +82,12 @@ class TurnMachine:
         return self.state in AGENT_HAS_FLOOR or not self.takes_turns
 
     @property
-    def _judges_endings(self) -> bool:
-        return self.options.ends_by_meaning and (self.senses.intonation or self.senses.words)
+    def _classifies_pauses(self) -> bool:
+        return self.options.ends_by_meaning and (self.capabilities.intonation or self.capabilities.words)
 
     @property
-    def _judges_overlaps(self) -> bool:
-        return self.options.interrupts_by_meaning and self.senses.words and self.options.endpointing != "manual"
+    def _classifies_overlaps(self) -> bool:
+        return self.options.interrupts_by_meaning and self.capabilities.words and self.options.endpointing != "manual"
 
     @property
     def _scripted(self) -> bool:
@@ -125,7 +125,7 @@ class TurnMachine:
         """An input frame that ends at `end_ms`, with `speech_ms` of the user's voice in it."""
         self.now_ms = end_ms
         self._hold_ms = max(0, self._hold_ms - FRAME_MS)
-        self._yielding &= self._judges_overlaps  # the app may have changed the rule
+        self._yielding &= self._classifies_overlaps  # the app may have changed the rule
         was_paused = self.voice.paused
         self.voice.hear(speech_ms, end_ms)
         if self.state is State.USER and was_paused != self.voice.paused:
@@ -146,7 +146,7 @@ class TurnMachine:
             self._fire(Trigger.SPEECH, "speech")
 
         lasted = voice.length_ms >= (BARGE_IN_MS if options.barge_in_ms is None else options.barge_in_ms)
-        if self.state is State.OVERLAP and self._judges_overlaps:
+        if self.state is State.OVERLAP and self._classifies_overlaps:
             self._weigh_words(lasted)
         elif speaking and lasted and (self.state is State.OVERLAP or (self.state is State.BOTH and options.barge_in)):
             self._give_way()
@@ -154,10 +154,10 @@ class TurnMachine:
             self._let_fade()
 
         if self.state in USER_HAS_TURN:
-            if self._judges_endings and self.verdicts.ask_ending(self.now_ms):
-                self._outcomes.append(Notice.JUDGE_ENDING)
+            if self._classifies_pauses and self.verdicts.ask_ending(self.now_ms):
+                self._outcomes.append(Notice.CLASSIFY_PAUSE)
             silence_ms = options.silence_ms or self._silence_ms
-            if voice.gap_ms >= (max(silence_ms, self.verdicts.silence_ms) if self._judges_endings else silence_ms):
+            if voice.gap_ms >= (max(silence_ms, self.verdicts.silence_ms) if self._classifies_pauses else silence_ms):
                 self._end_user_turn("silence", answer=True)
 
     def _weigh_words(self, lasted: bool) -> None:
@@ -167,7 +167,7 @@ class TurnMachine:
         if (verdict and verdict.wants_floor) or (unknown and lasted) or self.now_ms - voice.onset_ms >= HOLD_CEILING_MS:
             return self._give_way()
         if verdicts.ask_overlap(self.now_ms):
-            self._outcomes.append(Notice.JUDGE_OVERLAP)
+            self._outcomes.append(Notice.CLASSIFY_OVERLAP)
         settled = unknown or voice.length_ms < ONSET_MS or (verdicts.covers_voice and not verdicts.open)
         wordless = not (settled or (verdict and verdict.text))
         yielding = bool(self.options.barge_in) and wordless and voice.length_ms >= YIELD_MS
@@ -187,7 +187,7 @@ class TurnMachine:
         """While the agent is quiet, or may be about to finish, this waits: a short "yes" may be an answer."""
         if self.voice.gap_ms >= FADE_MS:
             self._dismiss_noise()
-        waits = self.options.interrupts_by_meaning and self.senses.voices
+        waits = self.options.interrupts_by_meaning and self.capabilities.voices
         is_over = self.voice.gap_ms >= (ANSWER_MS if waits else FADE_MS) and self._quiet_ms < FADE_MS
         if self.state is State.OVERLAP and is_over:
             self._fire(Trigger.FADE, "short")
@@ -301,7 +301,11 @@ class TurnMachine:
         """The agent has finished. Speech that it talked past is a turn only if it may be the answer to a question."""
         verdict = self.verdicts.overlap
         talked_past = self._voiced_until_ms - self.voice.end_ms > FADE_MS + FRAME_MS and not self.verdicts.open
-        return talked_past and self.senses.voices and (not self._asked or (verdict is not None and verdict.text == ""))
+        return (
+            talked_past
+            and self.capabilities.voices
+            and (not self._asked or (verdict is not None and verdict.text == ""))
+        )
 
     def close(self) -> None:
         """The call is over: end every open turn."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from duplex.events import AudioEvent, Codes, ErrorEvent, Event, FrameTrace, TextEvent, TranscriptEvent, TurnEvent
 from duplex.frames import FRAME_MS, SILENT_FRAME, Pcm, level
-from duplex.model.base import Output
+from duplex.models.base import Output
 from duplex.streaming.pcm import faded, fading_tail
 from duplex.turns.echo import EchoGate
 

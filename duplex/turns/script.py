@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from duplex.commands import Answer, Say
+from duplex.commands import AnswerText, Say
 from duplex.events import ErrorEvent, ReplyCancelled, SayCancelled
 from duplex.frames import FRAME_MS
 from duplex.options import MAX_TEXT_CHARS
@@ -69,7 +69,7 @@ class Script:
     def expect_answer(self, reply: int) -> None:
         self.utterance = Utterance(reply, is_answer=True)
 
-    def answer(self, answer: Answer) -> None:
+    def answer(self, answer: AnswerText) -> None:
         if self.utterance and self.awaits_answer and self.utterance.id == answer.reply:
             self.utterance.final = answer.final
             self._emit(Speak(answer.text, answer.final))

@@ -11,7 +11,7 @@ from duplex.frames import Pcm
 from duplex.streaming.pacing import Frame
 
 PREROLL_FRAMES = 4  # 320 ms from before the detector's onset, which misses soft beginnings
-MOST_FRAMES = 750  # a minute, uncommitted or waiting for the encoder
+MAX_FRAMES = 750  # a minute, uncommitted or waiting for the encoder
 
 
 class UserAudio:
@@ -26,7 +26,7 @@ class UserAudio:
 
     @property
     def full(self) -> bool:
-        return len(self._waiting) >= MOST_FRAMES
+        return len(self._waiting) >= MAX_FRAMES
 
     @property
     def idle_frames(self) -> int:
@@ -46,7 +46,7 @@ class UserAudio:
         self.uncommitted.append(frame)
         if self._in_turn:
             self._pass_on(frame)
-        if len(self.uncommitted) > MOST_FRAMES:
+        if len(self.uncommitted) > MAX_FRAMES:
             self._queue(self.uncommitted.popleft())
 
     def feed(self, frame: Frame) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from duplex.events import AgentEvent, ClientEvent, Heard
+from duplex.events import AgentEvent, CallerFrame, ClientEvent
 
 
 class Progress(NamedTuple):
@@ -42,4 +42,4 @@ class Restart:
 
 
 ModelOp = Speak | StopSpeaking | Restart
-Outcome = ClientEvent | AgentEvent | Heard | ModelOp
+Outcome = ClientEvent | AgentEvent | CallerFrame | ModelOp

@@ -10,7 +10,7 @@ ASK_EVERY_MS = 480  # of speech over the agent
 LATE_MS = 2000
 
 
-class Senses(NamedTuple):
+class Capabilities(NamedTuple):
     """What a call can tell about a sound, besides its length."""
 
     voices: bool = False  # the detector knows speech from other sounds
@@ -18,7 +18,7 @@ class Senses(NamedTuple):
     words: bool = False
 
 
-NO_SENSES = Senses()
+NO_CAPABILITIES = Capabilities()
 
 
 class Verdicts:

@@ -9,7 +9,7 @@ from duplex.turns.machine import TurnMachine
 from duplex.turns.table import State
 
 ASIDE_WAIT_MS = 20_000
-MOST_AWAITED_MS = 60_000  # for a `duplex` model to begin and end a reply of its own
+MAX_AWAITED_MS = 60_000  # for a `duplex` model to begin and end a reply of its own
 
 
 class Deferred:
@@ -67,7 +67,7 @@ class AwaitedReply:
 
     def begin(self) -> None:
         if not self._machine.options.realtime:
-            self._until_ms = self._machine.now_ms + MOST_AWAITED_MS
+            self._until_ms = self._machine.now_ms + MAX_AWAITED_MS
 
     def reply_is_over(self) -> None:
         self.replies_over, self._until_ms = self.replies_over + 1, 0

@@ -3,7 +3,7 @@
 import enum
 import re
 
-MOST_CHARS = 200  # that are looked at
+MAX_CHARS = 200  # that are looked at
 
 _FILLER = r"u+[hm]+|e+r+m*|e+h+m*|h+m+|a+h+|äh+m*|euh"
 _TRAILS_OFF = re.compile(
@@ -54,7 +54,7 @@ def asks_for_digits(text: str) -> bool:
 
 
 def ending(text: str, language: str | None = None) -> Ending:
-    text = text.strip()[-MOST_CHARS:]
+    text = text.strip()[-MAX_CHARS:]
     words, english = _plain(text), language in (None, "en")
     if is_question(text):
         return Ending.QUESTION
@@ -70,7 +70,7 @@ def ending(text: str, language: str | None = None) -> Ending:
 
 def wants_the_floor(text: str, whole: bool = True) -> bool:
     """Whether words said over the agent are more than agreement. Unless they are `whole`, the last may be cut short."""
-    rest = f"{_plain(text[:MOST_CHARS])} ".lstrip()
+    rest = f"{_plain(text[:MAX_CHARS])} ".lstrip()
     while match := _AGREES.match(rest):
         rest = rest[match.end() :]
     if whole:

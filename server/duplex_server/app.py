@@ -18,16 +18,17 @@ from starlette.staticfiles import StaticFiles
 from starlette.websockets import WebSocket
 
 from duplex import DuplexError, Engine
-from duplex.hosted_agent import AgentFunction
 from duplex.streaming import wire
-from duplex_server import chat, live, native, realtime, twilio, webrtc
 from duplex_server.access import check_key
+from duplex_server.agents import AgentFunction
 from duplex_server.gateway import Gateway
 from duplex_server.metrics import EngineCollector
-from duplex_server.models import model_list
+from duplex_server.protocols import chat, live, native, realtime, twilio
+from duplex_server.protocols.models import model_list
 from duplex_server.settings import Settings
 from duplex_server.sharing import SharingMiddleware
-from duplex_server.sockets import refusal_response, serve_socket
+from duplex_server.transports import webrtc
+from duplex_server.transports.websocket import refusal_response, serve_socket
 
 PROTOCOLS = {
     wire.PATH: native.PROTOCOL,

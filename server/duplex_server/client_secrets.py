@@ -18,7 +18,7 @@ from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 from duplex.errors import DuplexError
 
 PREFIX = "ek_1"  # OpenAI's browser SDK takes nothing but "ek_". The digit is the format's version
-MOST_CHARACTERS = 7000  # it travels in a header, and proxies commonly stop at 8 KiB
+MAX_CHARACTERS = 7000  # it travels in a header, and proxies commonly stop at 8 KiB
 
 
 @functools.cache
@@ -30,7 +30,7 @@ def cipher(key: str) -> Fernet:
 
 def seal(key: str, expires_at: int, session: dict[str, Any]) -> str:
     token = cipher(key).encrypt(zlib.compress(json.dumps([expires_at, session]).encode()))
-    if len(token) > MOST_CHARACTERS:
+    if len(token) > MAX_CHARACTERS:
         raise DuplexError(
             "too_large",
             "This session is too long to travel in a secret. Send its instructions and tools with the offer or in "
@@ -41,7 +41,7 @@ def seal(key: str, expires_at: int, session: dict[str, Any]) -> str:
 
 def unseal(secret: bytes, keys: Sequence[str]) -> dict[str, Any] | None:
     """The secret's session, or None if none of these keys made it. Raises if it has expired."""
-    if not secret.startswith(PREFIX.encode()) or len(token := secret[len(PREFIX) :]) > MOST_CHARACTERS:
+    if not secret.startswith(PREFIX.encode()) or len(token := secret[len(PREFIX) :]) > MAX_CHARACTERS:
         return None
     try:
         packed = MultiFernet(map(cipher, keys)).decrypt(token + b"=" * (-len(token) % 4))

@@ -10,12 +10,12 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from duplex import DuplexError, Engine
-from duplex.hosted_agent import AgentFunction, Answering, IncomingCall, Transfer, load_agent
 from duplex.hosting import Host, HostedSession, new_call_id
 from duplex.options import Mode
 from duplex.scheduler.admission import RETRY_AFTER_S
 from duplex.streaming.buffers import INBOX_ITEMS
-from duplex.streaming.share import Shares
+from duplex.system.share import Shares
+from duplex_server.agents import AgentFunction, Answering, IncomingCall, Transfer, load_agent
 from duplex_server.settings import Settings
 
 PROTOCOLS = {

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from duplex.stats import Histogram
+from duplex.core.stats import Histogram
 from duplex_server.gateway import Gateway
 
 

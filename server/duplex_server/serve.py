@@ -12,14 +12,14 @@ from types import FrameType
 import uvicorn
 
 from duplex import DuplexError, Engine
-from duplex.hosted_agent import AgentFunction
 from duplex.streaming import wire
+from duplex_server.agents import AgentFunction
 from duplex_server.app import create_app
 from duplex_server.bounds import MAX_HEAD_BYTES, BoundedWebSocket, allow_long_urls, bounded_http
 from duplex_server.gateway import Gateway
 from duplex_server.settings import Settings
 from duplex_server.sharing import paced
-from duplex_server.sockets import FLUSH_S
+from duplex_server.transports.websocket import FLUSH_S
 
 
 def bind(host: str, port: int) -> socket.socket:

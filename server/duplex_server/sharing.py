@@ -8,7 +8,7 @@ from typing import Any, cast
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from duplex.streaming.share import Share, Shares, due_wait, pause
+from duplex.system.share import Share, Shares, due_wait, pause
 from duplex_server.bounds import BoundedWebSocket
 
 SHARE = "duplex.share"  # in a request's `state`

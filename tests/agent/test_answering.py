@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from duplex import DuplexError
-from duplex.agent.history import DEFAULT_PROMPT, MOST_CHARACTERS, History
-from duplex.agent.services import AgentServices
-from duplex.model.speaker.clauses import next_clause
-from duplex.model.speaker.model import SpeakerStream
+from duplex.agent.history import DEFAULT_PROMPT, MAX_CHARACTERS, History
+from duplex.backends.pool import Backends
+from duplex.backends.tts.clauses import next_clause
+from duplex.backends.tts.local import SpeakerStream
 from duplex.options import SessionOptions
 from tests.support.audio import joined, silence, tone
 from tests.support.conversation import converse, loaded, of_type, until
@@ -25,7 +25,7 @@ ONE, TWO, THREE = (tone(0.64, hertz=hertz) for hertz in WORDS)
 NOISE = tone(0.64, hertz=2000)
 
 
-class ToneServices(AgentServices):
+class ToneServices(Backends):
     transcriber_name = "tones"
 
     def _load_transcriber(self):
@@ -198,7 +198,7 @@ def test_the_history_is_bounded_and_its_start_seldom_changes():
     for turn in range(400):
         history.add(turn, ("user", "assistant")[turn % 2], f"{turn} " * 25)
         requests.append(history.messages("prompt"))
-    assert max(sum(map(len, contents(request))) for request in requests) <= MOST_CHARACTERS + len("prompt")
+    assert max(sum(map(len, contents(request))) for request in requests) <= MAX_CHARACTERS + len("prompt")
     assert all(request[1]["role"] == "user" for request in requests)
     assert sum(after[: len(before)] != before for before, after in itertools.pairwise(requests)) < 20
 
@@ -267,7 +267,7 @@ async def test_a_long_answer_is_spoken_whole():
 
 
 async def test_interrupt_does_not_wait_for_a_transcriber_that_is_backed_up(monkeypatch):
-    monkeypatch.setattr("duplex.agent.agent.MOST_EVENTS", 20)
+    monkeypatch.setattr("duplex.agent.pipeline.MAX_EVENTS", 20)
     async with answering(Echo()) as engine:
         engine.services.transcribe = lambda pcm: asyncio.Future()
         async with engine.session(endpointing="manual", greeting="word " * 500, auto_respond=False) as session:
@@ -275,6 +275,6 @@ async def test_interrupt_does_not_wait_for_a_transcriber_that_is_backed_up(monke
             for _ in range(50):
                 await session.send(ONE[:3840])
                 await session.commit()
-            await eventually(lambda: session._link.channel.follower.full)
+            await eventually(lambda: session._link.channel.agent_events.full)
             await session.interrupt()
             await asyncio.wait_for(until(session, "interrupted"), 10)

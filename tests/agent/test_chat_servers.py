@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 
 from duplex import DuplexError
-from duplex.agent.answerers import load_chat
-from duplex.agent.chat import ChatRequest, Finish, ToolCall
-from duplex.agent.chat_server import WARM_UP
+from duplex.backends.llm.base import ChatRequest, Finish, ToolCall
+from duplex.backends.llm.local import load_chat
+from duplex.backends.llm.remote import WARM_UP
 from duplex.options import EngineOptions
 from tests.support.chats import WEATHER, calling, everything, result, spoken, user
 from tests.support.server import free_port

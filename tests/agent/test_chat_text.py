@@ -7,9 +7,9 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from duplex import DuplexError
-from duplex.agent.answerers import load_chat
-from duplex.agent.markup import THOUGHT_TAGS, Sections
-from duplex.agent.templates import for_template
+from duplex.backends.llm.local import load_chat
+from duplex.backends.llm.markup import THOUGHT_TAGS, Sections
+from duplex.backends.llm.templates import for_template
 from duplex.options import EngineOptions
 from tests.support.chats import AWKWARD_HISTORIES, A, B, assistant, calling, result, spoken, system, user
 from tests.support.llama import STRICT_TEMPLATE

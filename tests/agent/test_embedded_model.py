@@ -8,14 +8,14 @@ import torch
 import transformers
 
 from duplex import DuplexError
-from duplex.agent.answerers import EmbeddedChat, load_chat
-from duplex.agent.chat import ChatRequest, Finish
-from duplex.agent.embedded import Answer, ChatModel, TorchDecoder
-from duplex.agent.narrow_decoder import GROWTH, NarrowDecoder, can_narrow
-from duplex.agent.pretrained import pretrained
-from duplex.agent.prompts import Prompter
-from duplex.model.hub import hub_file
+from duplex.backends.llm.base import ChatRequest, Finish
+from duplex.backends.llm.embedded import AnswerParser, ChatModel, TorchDecoder
+from duplex.backends.llm.local import EmbeddedChat, load_chat
+from duplex.backends.llm.narrow_decoder import GROWTH, NarrowDecoder, can_narrow
+from duplex.backends.llm.prompts import Prompter
+from duplex.backends.pretrained import pretrained
 from duplex.options import EngineOptions
+from duplex.system.hub import hub_file
 from tests.support.chats import AWKWARD_HISTORIES, WEATHER, A, assistant, calling, result, spoken, user
 from tests.support.llama import MODEL, STRICT_TEMPLATE
 
@@ -49,7 +49,7 @@ def test_a_decoder_agrees_with_transformers_as_its_cache_grows_and_forks(kind, n
 def test_thoughts_and_calls_are_not_spoken_and_do_not_count_against_the_limit():
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "%s"}}\n</tool_call>'
     text = f"<think>Hm, the weather.</think>Wait.{call % 'Paris'}{call % 'Rome'}"
-    answer = Answer(ChatRequest([], max_tokens=45), "", False, 0, 0)
+    answer = AnswerParser(ChatRequest([], max_tokens=45), "", False, 0, 0)
     assert "".join(piece for end in range(len(text)) for piece in answer.extend(text[: end + 1])) == "Wait."
     *calls, finish = answer.end(truncated=False)
     assert [json.loads(each.arguments)["city"] for each in calls] == ["Paris", "Rome"] and not finish.truncated
@@ -82,9 +82,9 @@ def model(tmp_path_factory):
     # A cache that has only the files which Duplex has asked the hub for.
     cache = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("duplex.agent.pretrained.Path", lambda name: cache / "not a folder")
-        patch.setattr("duplex.agent.pretrained.hub_file", download)
-        patch.setattr("duplex.agent.pretrained.optional_hub_file", download)
+        patch.setattr("duplex.backends.pretrained.Path", lambda name: cache / "not a folder")
+        patch.setattr("duplex.backends.pretrained.hub_file", download)
+        patch.setattr("duplex.backends.pretrained.optional_hub_file", download)
         return ChatModel(str(cache), {})
 
 

@@ -8,12 +8,12 @@ import torch
 
 from benchmarks.hearing import doubles, errors, peer, words
 from duplex import DuplexError
-from duplex.agent import recognizer
-from duplex.agent.hearing import Hints
-from duplex.agent.int8 import Int8Linear, has_int8
-from duplex.agent.recognizer import PARAKEET, WHISPER, Recognizer
-from duplex.agent.services import AgentServices
-from duplex.agent.whisper_network import WINDOW, Network
+from duplex.backends.pool import Backends
+from duplex.backends.stt import recognizer
+from duplex.backends.stt.base import Hints
+from duplex.backends.stt.int8 import Int8Linear, has_int8
+from duplex.backends.stt.recognizer import PARAKEET, WHISPER, Recognizer
+from duplex.backends.stt.whisper_network import WINDOW, Network
 from duplex.options import EngineOptions, SessionOptions
 from duplex.streaming.files import AudioFile
 from tests.support.audio import joined, silence, tone
@@ -131,7 +131,7 @@ class TestRealModels:
         def offline(*arguments):
             raise DuplexError("download_failed", "No network.")
 
-        monkeypatch.setattr("duplex.agent.parakeet.Parakeet", offline)
+        monkeypatch.setattr("duplex.backends.stt.parakeet.Parakeet", offline)
         monkeypatch.setattr(recognizer, "quick_enough_for_parakeet", lambda device: True)
         assert Recognizer(None, "cpu").describe().name == WHISPER
         assert "not Parakeet. No network." in caplog.text
@@ -141,7 +141,7 @@ class TestRealModels:
             recognizer.load("HuggingFaceTB/SmolLM2-135M-Instruct")
 
     async def test_a_calls_options_are_checked_and_reach_the_process(self):
-        services = AgentServices(EngineOptions(transcriber=WHISPER))
+        services = Backends(EngineOptions(transcriber=WHISPER))
         try:
             assert services.transcriber_name == WHISPER
             assert (await services.hear(said("nine"), SessionOptions(language="de"), "fr")).language == "de"

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from duplex import DuplexError
-from duplex.agent.agent import Agent
+from duplex.agent.pipeline import Pipeline
 from duplex.agent.responder import Shared
 from duplex.options import EngineOptions
 from tests.agent.test_answering import ToneServices
@@ -43,7 +43,9 @@ async def test_every_turn_is_transcribed_once_answers_never_mix_and_nothing_is_l
     services, rig = ToneServices(EngineOptions(answerer=answerer)), Rig(ScriptedModel())
     services.transcribe = transcribe
     callers = [improvise(rig, rng, hangs_up=False) for _ in range(3)]
-    agents = [asyncio.create_task(Agent(caller.channel, services, services.chat, Shared()).run()) for caller in callers]
+    agents = [
+        asyncio.create_task(Pipeline(caller.channel, services, services.chat, Shared()).run()) for caller in callers
+    ]
     while not all(caller.closed for caller in callers):
         assert rig.now < 600, "a call did not end"
         rig.run(0.08)

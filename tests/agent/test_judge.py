@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 
 from duplex import DuplexError
-from duplex.agent import turn_model
-from duplex.agent.hearing import Heard
-from duplex.agent.judge import Judge, silence_needed_ms
-from duplex.agent.services import AgentServices
-from duplex.agent.smart_turn import RATE, log_mel
+from duplex.agent.turn_detector import TurnDetector, silence_needed_ms
 from duplex.agent.user_turn import Listener, UserTurn
+from duplex.backends import turn_model
+from duplex.backends.pool import Backends
+from duplex.backends.smart_turn import RATE, log_mel
+from duplex.backends.stt.base import Transcription
 from duplex.commands import EndingVerdict
-from duplex.events import JudgeEnding, TranscriptEvent, UserFrame
+from duplex.events import ClassifyPause, TranscriptEvent, UserFrame
 from duplex.options import EngineOptions
-from duplex.turns.verdicts import Senses
+from duplex.turns.verdicts import Capabilities
 from duplex.turns.words import Ending
 from duplex_clients.harness.scenarios import Speech
 from tests.support.audio import joined, silence, speech
@@ -59,7 +59,7 @@ def no_hub(monkeypatch):
 def engine_with(texts=("",), probabilities=None, **options):
     texts, heard = list(texts), []
 
-    class Services(AgentServices):
+    class Services(Backends):
         def _load_transcriber(self):
             self.can_transcribe = True
 
@@ -131,21 +131,21 @@ def test_the_wait_grows_with_the_doubt_and_is_bounded():
 async def test_the_sound_has_its_own_verdict_while_the_words_are_slow_unless_digits_are_expected(agent_said, early):
     async def hear(pcm, language):
         await sounded.wait()
-        return Heard("It's 555", "en")
+        return Transcription("It's 555", "en")
 
     async def finished(pcm):
         sounded.set()
         return 0.9
 
     sounded, sent, listener = asyncio.Event(), [], Listener(hear)
-    channel = SimpleNamespace(senses=Senses(True, True, True), inbox=SimpleNamespace(put=sent.append))
+    channel = SimpleNamespace(capabilities=Capabilities(True, True, True), inbox=SimpleNamespace(put=sent.append))
     turn = UserTurn(2, listener)
     turn.frames = [UserFrame(silence(0.08), 80)] * 4
     async with asyncio.TaskGroup() as tasks:
-        judge = Judge(channel, SimpleNamespace(finished=finished), tasks, listener)
+        judge = TurnDetector(channel, SimpleNamespace(finished=finished), tasks, listener)
         for event in (TranscriptEvent(text=agent_said, role="agent", turn_id=1, final=True), *turn.frames):
             judge.take(event, turn)
-        judge.take(JudgeEnding(7), turn)
+        judge.take(ClassifyPause(7), turn)
     assert sent == [*(EndingVerdict(7, ms, final=False) for ms in early), EndingVerdict(7, 1280)]
 
 
@@ -206,7 +206,7 @@ def test_health_says_what_ends_turns():
 def test_a_turn_model_that_was_named_must_work(tmp_path, name, detector, code):
     (tmp_path / "bad.onnx").write_bytes(b"not a model")
     with pytest.raises(DuplexError) as raised:
-        AgentServices(EngineOptions(turn_model=str(tmp_path / name), detector=detector))
+        Backends(EngineOptions(turn_model=str(tmp_path / name), detector=detector))
     assert raised.value.code == code
 
 

@@ -7,8 +7,8 @@ import os
 import httpx
 import pytest
 
-from duplex.agent.chat import ChatRequest
-from duplex.agent.chat_server import ServerChat
+from duplex.backends.llm.base import ChatRequest
+from duplex.backends.llm.remote import ServerChat
 from tests.support.chats import (
     AWKWARD_HISTORIES,
     WEATHER,

@@ -12,9 +12,9 @@ import torch
 from openai import AsyncOpenAI
 
 from duplex import DuplexError, DuplexSession, Engine
-from duplex.agent.chat import ChatRequest
-from duplex.model.load import load_model
+from duplex.backends.llm.base import ChatRequest
 from duplex.options import EngineOptions
+from duplex.runtime.load import load_model
 from tests.server.test_chat import Listener, connect, pages
 from tests.server.test_realtime import Client
 from tests.support.audio import joined, silence, tone
@@ -52,9 +52,9 @@ def test_a_small_gpu_or_a_gated_model_also_gives_the_cascade(free_gb, reason, mo
     def gated(name, options):
         raise DuplexError("model_gated", "Accept its licence.")
 
-    monkeypatch.setattr("duplex.model.personaplex.load.choose_device", lambda name: torch.device("cuda"))
-    monkeypatch.setattr("duplex.model.personaplex.load.free_bytes", lambda device: free_gb * 10**9)
-    monkeypatch.setattr("duplex.model.personaplex.load.find_checkpoint", gated)
+    monkeypatch.setattr("duplex.models.personaplex.load.choose_device", lambda name: torch.device("cuda"))
+    monkeypatch.setattr("duplex.models.personaplex.load.free_bytes", lambda device: free_gb * 10**9)
+    monkeypatch.setattr("duplex.models.personaplex.load.find_checkpoint", gated)
     with contextlib.closing(load_model(None, EngineOptions())) as model:
         assert model.info.name == "cascade" and reason in model.info.notice
 

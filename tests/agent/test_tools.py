@@ -12,12 +12,12 @@ import pytest
 
 from duplex import DuplexError, DuplexSession, tool
 from duplex.agent.history import History
-from duplex.agent.responder import FILLER, MOST_ROUNDS
+from duplex.agent.responder import FILLER, MAX_ROUNDS
 from duplex.agent.toolbox import Toolbox
 from duplex.commands import ToolResult
 from duplex.events import ToolCall
 from duplex.options import SessionOptions
-from duplex.serving.channel import Channel
+from duplex.runtime.mailbox import Channel
 from duplex.streaming.buffers import Outbox
 from duplex.tools import Tool, as_tools
 from tests.agent.test_answering import NOISE, ONE, TWO, Echo, ToneServices, answering, transcripts
@@ -142,8 +142,8 @@ async def test_a_model_that_keeps_calling_is_made_to_answer(connect):
     again = [call("add", a=1)]
     async with connect({"go": again, "2": ["Hm. ", *again]}, tools=[add], realtime=False) as (session, chat):
         await session.send_text("go")
-        assert len(of_type((await session.reply()).events, "tool")) == MOST_ROUNDS
-    assert [request.tool_choice for request in chat.requests] == ["auto"] * MOST_ROUNDS + ["none"]
+        assert len(of_type((await session.reply()).events, "tool")) == MAX_ROUNDS
+    assert [request.tool_choice for request in chat.requests] == ["auto"] * MAX_ROUNDS + ["none"]
 
 
 async def test_a_tool_is_not_started_on_speculation(connect):

@@ -17,7 +17,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from duplex import DuplexError, DuplexSession
-from duplex.agent.services import AgentServices
+from duplex.backends.pool import Backends
 from duplex.options import SessionOptions, engine_options
 from duplex_server.serve import bind
 from tests.agent.test_answering import Echo, transcripts
@@ -74,7 +74,7 @@ async def listening(routes):
 @contextlib.asynccontextmanager
 async def hearing_with(server, path="", **options):
     async with listening(server.routes) as url:
-        services = AgentServices(engine_options({"stt_url": url + path, **options}))
+        services = Backends(engine_options({"stt_url": url + path, **options}))
         try:
             yield services
         finally:
@@ -131,7 +131,7 @@ async def test_with_no_model_named_it_takes_the_one_that_transcribes():
 
 
 async def test_each_failure_is_explained_and_the_next_turn_is_heard(monkeypatch):
-    monkeypatch.setattr("duplex.agent.transcription_server.TIMEOUT_S", 1)
+    monkeypatch.setattr("duplex.backends.stt.remote.TIMEOUT_S", 1)
     failures = [
         (JSONResponse({"error": "the key secret is wrong"}, 401), "401. Check stt_api_key"),
         (Response(status_code=404), "404. Check stt_url and stt_model"),
@@ -169,7 +169,7 @@ async def test_a_server_that_is_down_does_not_stop_the_start():
 @pytest.mark.parametrize("options", [{"stt_model": "large"}, {"stt_url": "http://127.0.0.1:1", "transcriber": "base"}])
 def test_options_that_contradict_each_other_are_refused(options):
     with pytest.raises(DuplexError, match="stt_url"):
-        AgentServices(engine_options(options))
+        Backends(engine_options(options))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the server's memory map")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from duplex.agent.vocabulary import Reading, Vocabulary
+from duplex.backends.stt.vocabulary import Reading, Vocabulary
 
 PIECES = [".", "▁and", "▁An", "▁O", "▁os", "▁Elm", "▁Dental", "▁Bakery", "▁Street", "a", "n", "na", "z", "ic", "ick"]
 IDS = {piece: index for index, piece in enumerate(PIECES)}

@@ -13,10 +13,10 @@ import torch
 
 from duplex.check import callers, report, steering
 from duplex.kernels.ops import PLAIN
-from duplex.model.base import Directive
-from duplex.model.personaplex.fast_path import FastPathReport
-from duplex.model.personaplex.scoring import predict
-from duplex.model.personaplex.stepper import Stepper
+from duplex.models.base import Directive
+from duplex.models.personaplex.fast_path import FastPathReport
+from duplex.models.personaplex.scoring import predict
+from duplex.models.personaplex.stepper import Stepper
 from duplex.options import EngineOptions
 from tests.support.bare import ABSENT
 from tests.support.checkpoints import PROMPT, USER_FRAMES, load
@@ -47,14 +47,14 @@ def test_check_runs_with_only_the_engines_five_libraries(window_folder, tmp_path
 @torch.inference_mode()
 def test_check_fails_when_prefill_and_stepping_disagree(tiny_folder):
     model = load(tiny_folder)
-    assert report.check_agreement(model, None, report.Output(print))["passed"]
+    assert report.check_agreement(model, None, report.Report(print))["passed"]
     model.runner.ops = PLAIN._replace(gate=lambda x: PLAIN.gate(x) * (1 if len(x) == 1 else 1.2))
-    assert not report.check_agreement(model, None, report.Output(print))["passed"]
+    assert not report.check_agreement(model, None, report.Report(print))["passed"]
 
 
 def test_check_fails_when_start_up_dropped_a_kernel(tiny):
     dropped = FastPathReport(problems={"an error of 1.": ["gate"]})
-    assert not report.check_agreement(tiny, dropped, report.Output(print))["passed"]
+    assert not report.check_agreement(tiny, dropped, report.Report(print))["passed"]
 
 
 def test_callers_stop_rising_when_frames_are_late_or_a_caller_is_refused(tiny, monkeypatch):

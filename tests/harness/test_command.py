@@ -8,8 +8,8 @@ import pytest
 from playwright.async_api import expect
 
 from duplex import DuplexError
-from duplex.model.base import Output
-from duplex.stats import STAGES
+from duplex.core.stats import STAGES
+from duplex.models.base import Output
 from duplex_clients.cli.main import main
 from duplex_clients.harness.load import Load
 from duplex_clients.harness.report import render

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from duplex.kernels.ops import Kernels, triton_kernels
-from duplex.model.personaplex.kernel_checks import KernelChecks
+from duplex.models.personaplex.kernel_checks import KernelChecks
 from tests.support.checkpoints import load
 
 pytest.importorskip("triton", reason="Triton is not installed")

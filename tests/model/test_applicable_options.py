@@ -5,10 +5,10 @@ import argparse
 import pytest
 
 from duplex import DuplexError
-from duplex.model.load import load_model
-from duplex.model.personaplex.checkpoint import LM_FILE, MIMI_FILE, TOKENIZER_FILE
-from duplex.model.speaker.model import Speaker
+from duplex.backends.tts.local import PiperSpeaker
+from duplex.models.personaplex.checkpoint import LM_FILE, MIMI_FILE, TOKENIZER_FILE
 from duplex.options import engine_options
+from duplex.runtime.load import load_model
 from duplex_clients.cli.engine_flags import add_model_arguments
 from duplex_clients.cli.main import main
 from tests.support.checkpoints import DATA, write_checkpoint, write_moshi
@@ -21,7 +21,7 @@ FILES = {"tokenizer": TOKENIZER_FILE, "lm_weights": LM_FILE, "mimi_weights": MIM
 
 @pytest.fixture(autouse=True)
 def no_piper_voice(monkeypatch):
-    monkeypatch.setattr(Speaker, "prepare", lambda *arguments: None)
+    monkeypatch.setattr(PiperSpeaker, "prepare", lambda *arguments: None)
 
 
 def loaded(name, **options):

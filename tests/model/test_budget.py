@@ -6,9 +6,9 @@ import re
 import pytest
 
 from duplex.errors import DuplexError
-from duplex.model.personaplex import load as loading
-from duplex.model.personaplex.budget import GB, Footprint, plan_budget
-from duplex.model.personaplex.geometry import Geometry, Stack
+from duplex.models.personaplex import load as loading
+from duplex.models.personaplex.budget import GB, Footprint, plan_budget
+from duplex.models.personaplex.geometry import Geometry, Stack
 from duplex.options import EngineOptions
 from duplex.scheduler.costs import Cost
 from tests.support.checkpoints import load

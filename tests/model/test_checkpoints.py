@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 from transformers import MimiConfig, MimiModel
 
 from duplex import DuplexError
-from duplex.model.personaplex.checkpoint import LM_FILE, MIMI_FILE, TOKENIZER_FILE, find_checkpoint
-from duplex.model.personaplex.geometry import MimiGeometry
-from duplex.model.personaplex.weights import WeightFile
+from duplex.models.personaplex.checkpoint import LM_FILE, MIMI_FILE, TOKENIZER_FILE, find_checkpoint
+from duplex.models.personaplex.geometry import MimiGeometry
+from duplex.models.personaplex.weights import WeightFile
 from duplex.options import engine_options
 from tests.support.checkpoints import TINY, USER, USER_FRAMES, load, reconfigured, write_moshi
 from tests.support.conversation import free_run

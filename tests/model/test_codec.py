@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from duplex.frames import FRAME_SAMPLES
 from duplex.kernels import cpu_codec
 from duplex.kernels.ops import PLAIN
-from duplex.model.personaplex.conv import Carry, Conv
-from duplex.model.personaplex.mimi import Cursor
-from duplex.model.personaplex.stepper import Stepper
+from duplex.models.personaplex.conv import Carry, Conv
+from duplex.models.personaplex.mimi import Cursor
+from duplex.models.personaplex.stepper import Stepper
 from duplex.prefill.columns import USER as USER_CODES
 from tests.support.checkpoints import TINY, USER
 

@@ -10,14 +10,14 @@ import torch
 from duplex import DuplexSession, Engine
 from duplex.frames import FRAME_SAMPLES, SILENT_FRAME
 from duplex.kernels.ops import PLAIN
-from duplex.model.base import Directive
-from duplex.model.personaplex.geometry import MimiGeometry
-from duplex.model.personaplex.mimi import Cursor, Mimi
-from duplex.model.personaplex.seeded import SeededSource
-from duplex.model.personaplex.shapes import mimi_layout
-from duplex.model.personaplex.stepper import Stepper
-from duplex.model.personaplex.voices import loudness_gain, read_clip
-from duplex.model.personaplex.weights import Weights
+from duplex.models.base import Directive
+from duplex.models.personaplex.geometry import MimiGeometry
+from duplex.models.personaplex.mimi import Cursor, Mimi
+from duplex.models.personaplex.seeded import SeededSource
+from duplex.models.personaplex.shapes import mimi_layout
+from duplex.models.personaplex.stepper import Stepper
+from duplex.models.personaplex.voices import loudness_gain, read_clip
+from duplex.models.personaplex.weights import Weights
 from duplex.prefill.persona import wrap_prompt
 from duplex.streaming.files import AudioFile
 from tests.support.checkpoints import CONFORMING, DATA, PROMPT, TINY, USER, USER_FRAMES, load

@@ -14,17 +14,17 @@ from duplex.cache.formats import CacheFormat
 from duplex.cache.store import PageStore
 from duplex.errors import DuplexError
 from duplex.kernels.ops import PLAIN, fast_kernels, triton_kernels
-from duplex.model.base import Directive, Row
-from duplex.model.personaplex.fast_path import (
+from duplex.models.base import Directive, Row
+from duplex.models.personaplex.fast_path import (
     PLAIN_PATH_SESSIONS,
     SKIP_VARIABLE,
     FastPathReport,
     adopt_fast_path,
     choose_tilings,
 )
-from duplex.model.personaplex.probe import largest_error, trial
-from duplex.model.personaplex.runner import Runner, bucket_sizes
-from duplex.model.personaplex.stepper import Stepper
+from duplex.models.personaplex.probe import largest_error, trial
+from duplex.models.personaplex.runner import Runner, bucket_sizes
+from duplex.models.personaplex.stepper import Stepper
 from tests.support.checkpoints import TINY, USER_FRAMES, load
 from tests.support.conversation import free_run, opened
 from tests.support.meta import META, meta_network, meta_prefill, meta_step

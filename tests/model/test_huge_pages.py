@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from duplex.model import huge_pages as module
-from duplex.model.huge_pages import HUGE_PAGE, MADV_COLLAPSE, MIN_BYTES, huge_pages
+from duplex.models import huge_pages as module
+from duplex.models.huge_pages import HUGE_PAGE, MADV_COLLAPSE, MIN_BYTES, huge_pages
 
 
 def huge_bytes():

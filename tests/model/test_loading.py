@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from duplex import DuplexError
-from duplex.model.personaplex.checkpoint import LM_FILE, MIMI_FILE
-from duplex.model.personaplex.geometry import Geometry
-from duplex.model.personaplex.shapes import lm_layout, mimi_layout
-from duplex.model.personaplex.stepper import Stepper
+from duplex.models.personaplex.checkpoint import LM_FILE, MIMI_FILE
+from duplex.models.personaplex.geometry import Geometry
+from duplex.models.personaplex.shapes import lm_layout, mimi_layout
+from duplex.models.personaplex.stepper import Stepper
 from tests.support.checkpoints import DATA, TINY, USER_FRAMES, load, write_checkpoint, write_moshi
 from tests.support.cli import duplex
 from tests.support.conversation import free_run, step_through
@@ -113,8 +113,8 @@ def test_loading_holds_the_weights_once(tmp_path):
     script = """if True:
         import sys, torch
         from pathlib import Path
-        from duplex.model.personaplex.shapes import Stored
-        from duplex.model.personaplex.weights import WeightFile
+        from duplex.models.personaplex.shapes import Stored
+        from duplex.models.personaplex.weights import WeightFile
         peak = lambda: int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
         before, file = peak(), WeightFile(Path(sys.argv[1]))
         kept = [file.read(n, Stored(tuple(s), s[0]), torch.float32, "cpu") for n, s in file.shapes.items()]

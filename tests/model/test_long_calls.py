@@ -12,10 +12,10 @@ from duplex.cache.formats import Float
 from duplex.cache.pages import PageTable
 from duplex.cache.store import PageStore
 from duplex.kernels.ops import PLAIN
-from duplex.model.personaplex.attention import Placement, RotaryAttention
-from duplex.model.personaplex.geometry import Stack
-from duplex.model.personaplex.runner import Runner
-from duplex.model.personaplex.stepper import Stepper
+from duplex.models.personaplex.attention import Placement, RotaryAttention
+from duplex.models.personaplex.geometry import Stack
+from duplex.models.personaplex.runner import Runner
+from duplex.models.personaplex.stepper import Stepper
 from tests.support.checkpoints import CONFORMING, USER, USER_FRAMES, load
 from tests.support.conversation import audio_of, converse, free_run, opened, running, until
 

@@ -9,14 +9,14 @@ import torch
 
 from duplex.errors import DuplexError
 from duplex.kernels.ops import fast_kernels, triton_kernels
-from duplex.model.base import Directive
-from duplex.model.personaplex import linear
-from duplex.model.personaplex.budget import GB, Footprint, Formats, plan_budget
-from duplex.model.personaplex.checkpoint import find_checkpoint
-from duplex.model.personaplex.lora import Adapters
-from duplex.model.personaplex.probe import largest_error, trial
-from duplex.model.personaplex.runner import Runner
-from duplex.model.personaplex.stepper import Stepper
+from duplex.models.base import Directive
+from duplex.models.personaplex import linear
+from duplex.models.personaplex.budget import GB, Footprint, Formats, plan_budget
+from duplex.models.personaplex.checkpoint import find_checkpoint
+from duplex.models.personaplex.lora import Adapters
+from duplex.models.personaplex.probe import largest_error, trial
+from duplex.models.personaplex.runner import Runner
+from duplex.models.personaplex.stepper import Stepper
 from duplex.options import EngineOptions, engine_options
 from tests.model.test_fast_path import traced
 from tests.support.adapters import edit_adapter, write_adapter, write_merged
@@ -200,6 +200,6 @@ def test_the_budget_counts_the_bytes_that_the_adapters_hold(tiny_folder, adapter
 
 def test_a_model_is_not_loaded_where_only_its_adapters_do_not_fit(tiny_folder, adapters, tiny, monkeypatch):
     least = Footprint(tiny.network.geometry, Formats(torch.float32, 16, 16), on_gpu=False).least
-    monkeypatch.setattr("duplex.model.personaplex.load.free_bytes", lambda device: least)
+    monkeypatch.setattr("duplex.models.personaplex.load.free_bytes", lambda device: least)
     with pytest.raises(DuplexError, match="GB of adapters"):
         load(tiny_folder, lora=adapters, dtype="float32", weight_bits=16, cache_bits=16)

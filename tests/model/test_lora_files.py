@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load_file
 
 from duplex import DuplexError, Engine
-from duplex.model.load import load_model
-from duplex.model.personaplex.seeded import GEOMETRIES
-from duplex.model.personaplex.shapes import lm_layout
+from duplex.models.personaplex.seeded import GEOMETRIES
+from duplex.models.personaplex.shapes import lm_layout
 from duplex.options import engine_options
+from duplex.runtime.load import load_model
 from tests.model.test_checkpoints import find, hub, refusal  # noqa: F401
 from tests.support.adapters import edit_adapter, write_adapter
 from tests.support.checkpoints import load, reconfigured, write_moshi

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from duplex.model.personaplex.stepper import Stepper
+from duplex.models.personaplex.stepper import Stepper
 from duplex.prefill.columns import CODES, initial_frame, to_columns
 from tests.support.checkpoints import USER_FRAMES, load, write_moshi
 from tests.support.conversation import step_through

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from duplex.errors import DuplexError
-from duplex.model.machine import choose_device, configure_cuda
+from duplex.system.devices import choose_device, configure_cuda
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040). Please update your GPU driver"
 NO_DRIVER = "Found no NVIDIA driver on your system. Please check that you have an NVIDIA GPU and installed a driver"

@@ -9,7 +9,7 @@ import torch
 from duplex.kernels import onnx_linear
 from duplex.kernels.ops import PLAIN
 from duplex.kernels.quantize import quantize, quantize_int4
-from duplex.model.personaplex.linear import Linears
+from duplex.models.personaplex.linear import Linears
 from tests.model.test_quantize import error, normal
 
 

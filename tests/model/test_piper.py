@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from duplex import DuplexError
-from duplex.model.speaker import piper
-from duplex.model.speaker.model import Speaker, SpeakerStream, TakeQueue, download_voice
-from duplex.model.speaker.take import Clause, Need, Take
+from duplex.backends.tts import piper
+from duplex.backends.tts.job import Clause, Need, SynthesisJob
+from duplex.backends.tts.local import JobQueue, PiperSpeaker, SpeakerStream, download_voice
 from duplex.options import EngineOptions, SessionOptions
 from tests.model.test_stream_contract import Driven
 from tests.support.server import eventually
@@ -29,7 +29,7 @@ def speaker(tmp_path_factory):
         own = {"language": {"code": f"{code}_XX"}, "espeak": {"voice": code}}
         (folder / f"{name}.onnx.json").write_text(json.dumps(settings | own))
         (folder / f"{name}.onnx").symlink_to(folder / "berta.onnx.json" if code == "de" else english)
-    with contextlib.closing(Speaker(EngineOptions(voices=folder))) as model:
+    with contextlib.closing(PiperSpeaker(EngineOptions(voices=folder))) as model:
         yield model
 
 
@@ -102,8 +102,8 @@ def test_piper_works_first_for_a_reply_that_would_break_off_then_for_starts_then
         "starting": Need(-2),
         "breaking off": Need(0.5, continues=True),
     }
-    takes = {text: Take(Clause(text, "")) for text in needs}
-    with contextlib.closing(TakeQueue(SimpleNamespace(submit=submit))) as queue:
+    takes = {text: SynthesisJob(Clause(text, "")) for text in needs}
+    with contextlib.closing(JobQueue(SimpleNamespace(submit=submit))) as queue:
         for text, take in takes.items():
             if needs[text]:
                 take.ask(needs[text])
@@ -117,7 +117,7 @@ def test_piper_works_first_for_a_reply_that_would_break_off_then_for_starts_then
 def test_a_call_that_keeps_throwing_speech_away_is_held_back_and_one_that_interrupts_now_and_then_is_not():
     def submit(clause, need):
         needs.append(need)
-        (take := Take(clause)).begun = True
+        (take := SynthesisJob(clause)).begun = True
         return take
 
     needs = []
@@ -141,7 +141,7 @@ def test_piper_is_given_a_few_seconds_of_speech_at_a_time_however_few_characters
             seconds.append(result.latents.shape[2] * 256 / result.rate)
         return result
 
-    take = Take(Clause(text.strip(), speaker.prepare(None, None), speed, greedy=True))
+    take = SynthesisJob(Clause(text.strip(), speaker.prepare(None, None), speed, greedy=True))
     for _ in piper.synthesise(take, call):
         if len(seconds) == 3:
             break
@@ -152,7 +152,7 @@ def test_piper_is_given_a_few_seconds_of_speech_at_a_time_however_few_characters
 
 @pytest.mark.models
 async def test_hanging_up_cancels_the_calls_synthesis(monkeypatch):
-    model, takes, may_work = Speaker(EngineOptions()), [], threading.Event()
+    model, takes, may_work = PiperSpeaker(EngineOptions()), [], threading.Event()
     start, call = model._start, model._queue._call
     monkeypatch.setattr(model, "_start", lambda take: takes.append(take) or start(take))
     monkeypatch.setattr(model._queue, "_call", lambda *arguments: may_work.wait() and call(*arguments))

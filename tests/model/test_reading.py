@@ -1,4 +1,4 @@
-"""Written text into spoken words."""
+"""ResponseText text into spoken words."""
 
 import random
 import subprocess
@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from duplex.model.reading.reader import Reader
-from duplex.model.reading.tokens import MOST_CHARACTERS, Tokens
-from duplex.model.speaker.clauses import Clauses
+from duplex.backends.tts.clauses import Clauses
 from duplex.options import SessionOptions
+from duplex.text.reader import Reader
+from duplex.text.tokens import MAX_CHARACTERS, Tokens
 
 PHONE = "four one five, five five five, zero one three two"
 ENGLISH = {
@@ -205,15 +205,15 @@ def test_one_clause_of_hostile_text_reads_only_a_little_of_it(unit, monkeypatch)
     monkeypatch.setattr(Tokens, "_parse", lambda *arguments: parsed.append(arguments[2]) or parse(*arguments))
     clauses = Clauses(Reader(SessionOptions(pronounce={"x": "y" * 10_000, "x " * 11 + "z": "z"})))
     clauses.add(unit * (20_000 // len(unit)), final=True)
-    assert 0 < len(aloud(clauses.take(hurry=False))) + len(parsed) < 3 * MOST_CHARACTERS
-    assert len(parsed) < 80 and max(map(len, parsed)) <= MOST_CHARACTERS
+    assert 0 < len(aloud(clauses.take(hurry=False))) + len(parsed) < 3 * MAX_CHARACTERS
+    assert len(parsed) < 80 and max(map(len, parsed)) <= MAX_CHARACTERS
 
 
 def test_without_the_library_the_voice_gets_the_figures():
     code = """
 import sys
 sys.modules["unicode_rbnf"] = None
-from duplex.model.reading.reader import Reader
+from duplex.text.reader import Reader
 from duplex.options import SessionOptions
 (reader := Reader(SessionOptions())).add("Pay $21.", final=True)
 print(*(word.spoken for word in iter(reader.next_word, None)))"""

@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import MimiModel
 
-from duplex.agent.whisper import Whisper
+from duplex.backends.stt.whisper import Whisper
 from duplex.frames import FRAME_SAMPLES
-from duplex.model.personaplex.stepper import Stepper
+from duplex.models.personaplex.stepper import Stepper
 from duplex.prefill.columns import CODES, SILENCE, USER
 from tests.support.audio import joined, silence
 from tests.support.conversation import audio_of, converse, step_through

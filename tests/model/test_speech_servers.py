@@ -11,9 +11,9 @@ import pytest
 import soundfile
 
 from duplex import DuplexError
-from duplex.model.load import load_model
-from duplex.model.speaker.wav import WavDecoder
+from duplex.backends.tts.wav import WavDecoder
 from duplex.options import SessionOptions, engine_options
+from duplex.runtime.load import load_model
 from duplex.streaming.pcm import to_int16
 from tests.support.audio import silence, tone
 from tests.support.conversation import audio_of, converse, loaded, of_type, until
@@ -69,7 +69,7 @@ async def test_word_times_are_estimated_and_an_interruption_trims_by_them(server
 
 @pytest.mark.parametrize("ending", ["interrupt", "hang up"])
 async def test_speech_plays_before_its_clause_is_whole_and_stopping_cancels_the_request(server, ending, monkeypatch):
-    monkeypatch.setattr("duplex.model.speaker.remote.TIMEOUT_S", 100)
+    monkeypatch.setattr("duplex.backends.tts.remote.TIMEOUT_S", 100)
     async with engine_for(server) as engine:
         async with engine.session(greeting="This will stall before its end.") as session:
             await until(session, "text")
@@ -93,7 +93,7 @@ async def test_speech_plays_before_its_clause_is_whole_and_stopping_cancels_the_
     ],
 )
 async def test_a_failure_costs_only_the_rest_of_that_reply(server, fault, message, monkeypatch):
-    monkeypatch.setattr("duplex.model.speaker.remote.TIMEOUT_S", 1 if fault == "stall" else 20)
+    monkeypatch.setattr("duplex.backends.tts.remote.TIMEOUT_S", 1 if fault == "stall" else 20)
     async with engine_for(server) as engine, engine.session(realtime=False, endpointing="manual") as session:
         await session.say(f"First this. Now {fault}. Never this.")
         events = await until(session, "transcript")
@@ -191,9 +191,9 @@ def test_another_model_cannot_take_a_speech_server(server):
 def test_it_imports_neither_torch_nor_piper(server):
     code = f"""
 import sys
-from duplex.model.load import load_model
+from duplex.runtime.load import load_model
 from duplex.options import EngineOptions
-from duplex.turns.detect import load_detector
+from duplex.runtime.vad import load_detector
 load_detector(None), load_model(None, EngineOptions(tts_url={server.url!r})).close()
 print(sorted({{"torch", "piper"}} & set(sys.modules)))"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -7,12 +7,12 @@ import time
 import numpy as np
 import pytest
 
+from duplex.backends.tts.local import PiperSpeaker
 from duplex.cache.pages import PageTable
 from duplex.frames import SILENT_FRAME
-from duplex.model.base import Directive, PagedModel, Row
-from duplex.model.personaplex.stepper import Stepper
-from duplex.model.personaplex.text import PieceJoiner
-from duplex.model.speaker.model import Speaker
+from duplex.models.base import Directive, PagedModel, Row
+from duplex.models.personaplex.stepper import Stepper
+from duplex.models.personaplex.text import PieceJoiner
 from duplex.options import EngineOptions, SessionOptions
 from tests.support.audio import tone
 from tests.support.conversation import loaded
@@ -21,7 +21,7 @@ from tests.support.scripted import ScriptedModel
 
 @pytest.fixture(scope="module")
 def speaker():
-    with contextlib.closing(Speaker(EngineOptions())) as model:
+    with contextlib.closing(PiperSpeaker(EngineOptions())) as model:
         yield model
 
 
@@ -151,7 +151,7 @@ async def test_an_offline_call_waits_for_the_rest_of_a_streamed_say(model, endpo
 
     monkeypatch.setattr(model, "close", lambda: None)
     monkeypatch.setattr(model, "info", model.info)
-    monkeypatch.setattr("duplex.agent.services.AgentServices._load_transcriber", lambda self: None)
+    monkeypatch.setattr("duplex.backends.pool.Backends._load_transcriber", lambda self: None)
     options = {"mode": "turn", "prompt": "", "endpointing": endpointing, "realtime": False, "max_turn_ms": 8000}
     async with loaded(model, answerer=unused) as engine, engine.session(**options) as session:
         await session.say(slowly())

@@ -6,8 +6,8 @@ import torch
 
 from benchmarks import quality
 from duplex.kernels import quantize
-from duplex.model.personaplex import linear
-from duplex.model.personaplex.shapes import lm_layout, used_size
+from duplex.models.personaplex import linear
+from duplex.models.personaplex.shapes import lm_layout, used_size
 from tests.support.checkpoints import load
 from tests.support.conversation import free_run
 from tests.support.meta import meta_network

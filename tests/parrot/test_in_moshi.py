@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from duplex.model.personaplex.checkpoint import LM_FILE, PARROT
-from duplex.model.personaplex.scoring import predict
-from duplex.model.personaplex.stepper import Stepper
+from duplex.models.personaplex.checkpoint import LM_FILE, PARROT
+from duplex.models.personaplex.scoring import predict
+from duplex.models.personaplex.stepper import Stepper
 from duplex.prefill.columns import AGENT, CARD, CODES, USER, held_frames
 from duplex.prefill.persona import build_persona, voice_from_codes
 from tests.support.checkpoints import load

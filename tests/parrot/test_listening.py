@@ -10,13 +10,13 @@ import torch
 from websockets.asyncio.client import connect
 
 from duplex import DuplexSession, Engine
-from duplex.agent.whisper import Whisper
+from duplex.backends.stt.whisper import Whisper
 from duplex.cache.store import PageStore
 from duplex.check.steering import try_steering
 from duplex.frames import AUDIBLE, FRAME_SAMPLES, level
-from duplex.model.personaplex.budget import GB, Footprint, Formats
-from duplex.model.personaplex.stepper import Stepper
-from duplex.model.personaplex.stream import PersonaPlexStream
+from duplex.models.personaplex.budget import GB, Footprint, Formats
+from duplex.models.personaplex.stepper import Stepper
+from duplex.models.personaplex.stream import PersonaPlexStream
 from duplex.prefill.columns import CODES, PAD, SILENCE, TEXT
 from tests.server.test_chat import Listener, pages
 from tests.support.audio import joined, silence

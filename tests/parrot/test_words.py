@@ -6,10 +6,10 @@ import torch
 
 from duplex.frames import SILENT_FRAME
 from duplex.kernels.ops import triton_kernels
-from duplex.model.base import Directive
-from duplex.model.personaplex.checkpoint import PARROT
-from duplex.model.personaplex.runner import Runner
-from duplex.model.personaplex.stepper import Stepper
+from duplex.models.base import Directive
+from duplex.models.personaplex.checkpoint import PARROT
+from duplex.models.personaplex.runner import Runner
+from duplex.models.personaplex.stepper import Stepper
 from duplex.prefill.columns import PAD, USER
 from tests.support.checkpoints import load
 from tests.support.parrot import STRINGS, answers, stored, words

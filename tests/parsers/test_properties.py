@@ -15,19 +15,19 @@ import pytest
 import soundfile
 
 from duplex import DuplexError
+from duplex.backends.tts.clauses import MAX_CHARACTERS, next_clause
 from duplex.hosting import Host
-from duplex.model.personaplex.geometry import ConfigFile, read_geometry
-from duplex.model.personaplex.voices import read_pt_voice
-from duplex.model.speaker.clauses import MOST_CHARACTERS, next_clause
+from duplex.models.personaplex.geometry import ConfigFile, read_geometry
+from duplex.models.personaplex.voices import read_pt_voice
 from duplex.streaming import wire
 from duplex.streaming.files import AudioFile
 from duplex.streaming.ogg import OggReader, Packet, write_page
 from duplex.streaming.opus import OpusDecoder, OpusEncoder
-from duplex.streaming.textfile import read_text
+from duplex.system.textfile import read_text
 from duplex_clients.harness.results import read_results, regressions
-from duplex_server import chat
 from duplex_server.gateway import Gateway
-from duplex_server.realtime.route import RealtimeCall
+from duplex_server.protocols import chat
+from duplex_server.protocols.realtime.route import RealtimeCall
 from duplex_server.settings import Settings
 from tests.harness.test_command import STORED
 from tests.support.audio import tone
@@ -209,7 +209,7 @@ def test_clauses_always_make_progress():
         )
         while text:
             count = next_clause(text, final=True, hurry=rng.random() < 0.5)
-            assert count > 0 and len(text[:count].strip()) <= MOST_CHARACTERS
+            assert count > 0 and len(text[:count].strip()) <= MAX_CHARACTERS
             text = text[count:]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from duplex.conversations import read_conversation
+from duplex.runtime.dialogue import read_dialogue
 from duplex_clients.conversations.script import read_script
 from tests.agent.test_answering import ONE
 from tests.agent.test_tools import add, with_chat
@@ -33,7 +33,7 @@ async def record_call(folder):
 
 def stored_files(folder):
     """What the product reads in the files that a user would have kept."""
-    read = read_conversation(folder / "call.wav", None, None, 24_000, None)
+    read = read_dialogue(folder / "call.wav", None, None, 24_000, None)
     sides = [digest(side.tobytes()) for side in read.sides()]
     recording = {"sides": sides, "text": read.text, "prompt": read.prompt, "voice": read.voice}
     return msgspec.json.decode(msgspec.json.encode({"call": recording, "tests": read_script(folder / "tests.yaml")}))

@@ -13,10 +13,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect
 
 import duplex
-from duplex.hosted_agent import IncomingCall
 from duplex.options import EngineOptions, SessionOptions
 from duplex.session import Reply
 from duplex_clients.cli.main import COMMANDS
+from duplex_server.agents import IncomingCall
 
 SOURCE = Path(duplex.__file__).parents[1]
 HANDED_OUT = {"call": IncomingCall, "reply": Reply}  # an app uses these, and never imports them

@@ -8,11 +8,11 @@ import pytest
 
 from benchmarks.simulate import card, simulate
 from duplex.commands import Respond
+from duplex.core.scoring import Scoring
 from duplex.frames import FRAME_MS, FRAME_S
 from duplex.options import SessionOptions
 from duplex.scheduler import admission
 from duplex.scheduler.costs import Cost, Costs
-from duplex.serving.scoring import Scoring
 from tests.support.audio import silence
 from tests.support.scripted import REPLY, ScriptedModel
 from tests.support.virtual import Rig

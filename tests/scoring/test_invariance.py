@@ -11,8 +11,8 @@ import torch
 from duplex import DuplexError
 from duplex.check import report
 from duplex.commands import Clear, Commit, Interrupt
-from duplex.model.base import Output
-from duplex.model.personaplex.invariance import FRAMES, require_invariance, same_frames
+from duplex.models.base import Output
+from duplex.models.personaplex.invariance import FRAMES, require_invariance, same_frames
 from duplex.scheduler.costs import Cost, Costs
 from duplex_clients.harness.load import Load, run_load
 from duplex_clients.harness.results import judge, read_results
@@ -112,7 +112,7 @@ async def test_on_real_threads_with_silero(invariant):
 def test_the_check_sees_a_row_that_depends_on_its_place(tiny_folder):
     """With one padded batch, as on a GPU."""
     model = load(tiny_folder, max_sessions=4)
-    found = report.check_invariance(model, report.Output(print))
+    found = report.check_invariance(model, report.Report(print))
     assert found["holds"] and found["default"]["same_frames"] < FRAMES and not model.info.batch_invariant
 
     model.make_invariant()

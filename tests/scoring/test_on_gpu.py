@@ -2,8 +2,8 @@
 
 import pytest
 
-from duplex.model.personaplex.invariance import FRAMES, same_frames
-from duplex.model.personaplex.load import load_personaplex
+from duplex.models.personaplex.invariance import FRAMES, same_frames
+from duplex.models.personaplex.load import load_personaplex
 from duplex.options import EngineOptions
 
 

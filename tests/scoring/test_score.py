@@ -10,8 +10,8 @@ import torch
 
 from duplex import DuplexError
 from duplex.frames import Said
-from duplex.model.personaplex.stepper import Stepper
-from duplex.model.personaplex.text import text_stream
+from duplex.models.personaplex.stepper import Stepper
+from duplex.models.personaplex.text import text_stream
 from duplex.prefill.columns import EPAD, PAD
 from duplex_clients.cli.main import main
 from tests.support.checkpoints import CONFORMING, DATA, PROMPT, TINY, USER, USER_FRAMES, load, write_moshi

@@ -12,7 +12,7 @@ from starlette.routing import Mount
 from websockets.asyncio.client import connect
 
 from duplex import DuplexError, DuplexSession
-from duplex.hosted_agent import load_agent
+from duplex_server.agents import load_agent
 from tests.agent.test_answering import ONE, TWO
 from tests.agent.test_tools import add, with_chat
 from tests.server.test_realtime import Client

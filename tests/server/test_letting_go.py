@@ -10,8 +10,8 @@ import pytest
 from websockets.asyncio.client import connect
 
 from duplex import DuplexError
+from duplex.runtime import call
 from duplex.scheduler.costs import Cost, Costs
-from duplex.serving import call
 from duplex.streaming.client import hang_up
 from duplex_server import bounds
 from tests.server.test_native import next_json, started
@@ -52,7 +52,7 @@ async def test_a_caller_who_vanishes_behind_its_unread_input_is_not_worked_for()
 
 async def test_the_socket_of_a_caller_who_never_reads_again_is_closed(monkeypatch):
     monkeypatch.setattr(call, "SLOW_READER_S", 0.1)
-    monkeypatch.setattr("duplex_server.sockets.FLUSH_S", 0.1)
+    monkeypatch.setattr("duplex_server.transports.websocket.FLUSH_S", 0.1)
     monkeypatch.setattr(bounds, "LINGER_S", 0.1)
     with serving(ScriptedModel()) as server:
         deaf, _ = await started(server, options={"realtime": False, "input_rate": 8000, "output_rate": 192_000})

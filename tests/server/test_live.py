@@ -13,7 +13,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from duplex.frames import level
 from duplex.streaming.codec import Codec
 from duplex.turns.playback import Playback
-from duplex_server.live.context import MOST_NOTE_CHARS, is_direction
+from duplex_server.protocols.live.context import MAX_NOTE_CHARS, is_direction
 from tests.agent.test_answering import ONE, TWO, ToneServices, contents
 from tests.server.test_agents import Greeter
 from tests.support.audio import joined, silence
@@ -149,7 +149,7 @@ async def test_a_speech_model_reads_it_in_its_prompt_and_speaks_when_directed(se
     assert client.transcript("output") == "Good morning. It ships on Friday."
     instructions, _, notes = stream.persona.prompt.partition("\nfact")
     assert instructions == "Be brief.\nBe formal." and notes.endswith("fact\nIntroduce yourself.")
-    assert len(notes) <= MOST_NOTE_CHARS
+    assert len(notes) <= MAX_NOTE_CHARS
 
 
 def test_directions_are_told_from_words_for_the_caller():
@@ -173,8 +173,8 @@ async def test_muted_input_is_not_heard(server):
 
 
 async def test_usage_is_reported_and_a_session_expires(server, monkeypatch):
-    monkeypatch.setattr("duplex_server.live.call.USAGE_EVERY_S", 0.6)
-    monkeypatch.setattr("duplex_server.live.call.LIFETIME_S", 2)
+    monkeypatch.setattr("duplex_server.protocols.live.call.USAGE_EVERY_S", 0.6)
+    monkeypatch.setattr("duplex_server.protocols.live.call.LIFETIME_S", 2)
     began = time.monotonic()
     async with calling(server) as client:
         closed = await client.until("closed")
@@ -184,7 +184,7 @@ async def test_usage_is_reported_and_a_session_expires(server, monkeypatch):
 
 
 async def test_closing_does_not_wait_for_a_long_speech(monkeypatch):
-    monkeypatch.setattr("duplex_server.live.call.CLOSE_S", 0.2)
+    monkeypatch.setattr("duplex_server.protocols.live.call.CLOSE_S", 0.2)
     with serving(cascade()) as server:
         async with calling(server) as client:
             await client.sdk.session.commentary.append(content="word " * 700, delegation_id=None)

@@ -137,7 +137,7 @@ async def test_an_update_changes_only_what_it_names_and_a_typed_item_is_answered
 
 
 async def test_an_output_that_comes_too_late_is_refused(monkeypatch):
-    monkeypatch.setattr("duplex_server.live.delegation.FUNCTION_TIMEOUT_S", 0.01)
+    monkeypatch.setattr("duplex_server.protocols.live.delegation.FUNCTION_TIMEOUT_S", 0.01)
     monkeypatch.setattr("duplex.agent.toolbox.REMOTE_GRACE_S", 0)
     with serving(cascade({"one": [call("weather", city="Rome")]})) as server:
         async with calling(server, delegation=responses(tools=[{"type": "function", **WEATHER}])) as client:
@@ -150,7 +150,7 @@ async def test_an_output_that_comes_too_late_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("closes", [True, False])
 async def test_a_call_that_ends_during_a_delegation_leaves_nothing(closes, monkeypatch):
-    monkeypatch.setattr("duplex_server.live.call.CLOSE_S", 600)
+    monkeypatch.setattr("duplex_server.protocols.live.call.CLOSE_S", 600)
     monkeypatch.setattr("duplex.agent.toolbox.REMOTE_GRACE_S", 600)
     with serving(cascade({"one": [call("delegate")]})) as server:
         async with calling(server) as client:

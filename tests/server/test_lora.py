@@ -9,8 +9,8 @@ from openai import AsyncOpenAI
 
 from duplex import DuplexError, DuplexSession
 from duplex_clients.cli.main import main
-from duplex_server.chat import session_options
-from duplex_server.models import lora_for
+from duplex_server.protocols.chat import session_options
+from duplex_server.protocols.models import lora_for
 from tests.support.checkpoints import CONFORMING, DATA, PROMPT, USER, USER_FRAMES
 from tests.support.conversation import audio_of, converse, free_run
 from tests.support.scripted import ScriptedModel

@@ -12,7 +12,7 @@ import torch
 from websockets.asyncio.client import connect
 
 from duplex import DuplexError, DuplexSession
-from duplex.serving import call
+from duplex.runtime import call
 from duplex.streaming import client
 from tests.support.audio import joined, silence, tone
 from tests.support.checkpoints import CONFORMING, TINY, USER

@@ -14,12 +14,13 @@ from websockets.frames import Frame, Opcode
 
 from duplex import DuplexSession
 from duplex.options import MAX_TEXT_CHARS, MAX_VOICE_BYTES
-from duplex.streaming import share, wire
+from duplex.streaming import wire
 from duplex.streaming.ogg import OggReader, write_page
 from duplex.streaming.resample import Resampler
-from duplex.streaming.share import pause_thread
+from duplex.system import share
+from duplex.system.share import pause_thread
 from duplex_server import bounds
-from duplex_server.realtime.session import Codec
+from duplex_server.protocols.realtime.session import Codec
 from tests.support.conversation import until
 from tests.support.scripted import Persona, ScriptedModel
 from tests.support.server import eventually, serving

@@ -13,7 +13,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from duplex import DuplexError, DuplexSession
-from duplex.serving import runtime
+from duplex.runtime import thread as runtime
 from duplex_clients.cli.main import main
 from tests.support.audio import joined, require_program, silence, tone
 from tests.support.cli import REAL, duplex, served

@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 from duplex import DuplexSession
-from duplex.serving import recorder
+from duplex.runtime import recorder
 from tests.agent.test_answering import ONE
 from tests.agent.test_tools import add, with_chat
 from tests.support.audio import joined, silence, tone
@@ -68,7 +68,7 @@ async def test_a_bad_disk_gives_a_warning_and_the_call_goes_on(tmp_path, monkeyp
         return really_open(self)
 
     monkeypatch.setattr(recorder.Recording, "_open", open_on_a_bad_disk)
-    monkeypatch.setattr(recorder, "MOST_ITEMS", 30 if disk == "stuck" else 2000)
+    monkeypatch.setattr(recorder, "MAX_ITEMS", 30 if disk == "stuck" else 2000)
     async with with_chat({}, record=tmp_path) as engine, engine.session(greeting="word " * 40) as session:
         events = (await session.reply()).events
         unstick.set()

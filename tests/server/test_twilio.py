@@ -11,7 +11,7 @@ import pytest
 
 from duplex import DuplexError, DuplexSession
 from duplex.frames import SAMPLE_RATE
-from duplex_server.twilio.twiml import APOLOGY
+from duplex_server.protocols.twilio.twiml import APOLOGY
 from tests.agent.test_answering import ONE, TWO
 from tests.agent.test_tools import with_chat
 from tests.support.audio import tone

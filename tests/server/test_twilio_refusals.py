@@ -12,8 +12,8 @@ from twilio.request_validator import RequestValidator
 from websockets.exceptions import InvalidStatus
 
 from duplex import DuplexError, Engine
+from duplex_server.protocols.twilio.packets import FRAME_BYTES, KEPT_FRAMES, QUIET, Packets
 from duplex_server.settings import Settings
-from duplex_server.twilio.packets import FRAME_BYTES, KEPT_FRAMES, QUIET, Packets
 from tests.agent.test_answering import ONE
 from tests.agent.test_tools import with_chat
 from tests.server.test_twilio import Listener, assert_nothing_is_left

@@ -15,13 +15,13 @@ import soundfile
 import torch
 
 from duplex import DuplexError
-from duplex.model.personaplex.voices import Voices, find_voices, read_clip, read_pt_voice
+from duplex.models.personaplex.voices import Voices, find_voices, read_clip, read_pt_voice
 from duplex.streaming import g711
 from duplex.streaming.files import AudioFile
 from duplex.streaming.ogg import OggReader, write_page
 from duplex.streaming.opus import OpusDecoder, OpusEncoder
 from duplex.streaming.resample import Resampler
-from duplex.streaming.textfile import read_text
+from duplex.system.textfile import read_text
 from tests.support.audio import require_program, silence, tone
 
 CLEAN = tone(1, hertz=440)

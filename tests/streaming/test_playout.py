@@ -11,7 +11,7 @@ from duplex.commands import Played
 from duplex.frames import FRAME_S, FRAME_SAMPLES, SAMPLE_RATE
 from duplex.options import SessionOptions
 from duplex.streaming.codec import Codec
-from duplex.streaming.playout import Playout, Unheard
+from duplex.streaming.playout import Playout, PlayoutQueue
 from tests.harness.planted import VirtualLoop
 from tests.support.audio import tone
 
@@ -27,7 +27,7 @@ def turn(kind, turn_id=1):
 
 
 def test_each_turn_that_is_cleared_reports_how_far_it_got():
-    unheard = Unheard()
+    unheard = PlayoutQueue()
     numbers = [unheard.add(turn_id, 80) for turn_id in (1, 1, 1, None, 3, 3)]
     unheard.heard(numbers[1])
     unheard.heard(numbers[0])  # late
@@ -38,7 +38,7 @@ def test_each_turn_that_is_cleared_reports_how_far_it_got():
 
 
 def test_a_listener_that_never_plays_is_a_slow_reader():
-    unheard = Unheard()
+    unheard = PlayoutQueue()
     with pytest.raises(DuplexError, match="too long"):
         for _ in range(376):
             unheard.add(1, 80)

@@ -12,9 +12,10 @@ import pytest
 
 from duplex import DuplexError
 from duplex.commands import Interrupt, Say
-from duplex.streaming import reading, share, wire
+from duplex.streaming import reading, wire
 from duplex.streaming.reading import MAX_JSON_CHARS, MAX_JSON_VALUES, read_json
-from duplex.streaming.share import BURST_S, OWN, SPARE, Share, Shares, in_thread, metered, pause, pause_thread
+from duplex.system import share
+from duplex.system.share import BURST_S, OWN, SPARE, Share, Shares, in_thread, metered, pause, pause_thread
 from tests.support.audio import silence
 from tests.support.scripted import ScriptedModel, ScriptedStream
 from tests.support.virtual import Rig

@@ -6,8 +6,8 @@ import re
 import torch
 from safetensors.torch import load_file, save_file
 
-from duplex.model.personaplex.seeded import GEOMETRIES, seeded_tensor
-from duplex.model.personaplex.shapes import lm_layout
+from duplex.models.personaplex.seeded import GEOMETRIES, seeded_tensor
+from duplex.models.personaplex.shapes import lm_layout
 
 
 def modules_of(name, steps):

@@ -11,7 +11,7 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
-from duplex.agent.chat import Chat, ChatRequest, Finish
+from duplex.backends.llm.base import Chat, ChatRequest, Finish
 from duplex.events import ToolCall
 from duplex_server.serve import bind
 

@@ -1,6 +1,6 @@
 """Messages and histories for the tests of chat models."""
 
-from duplex.agent.chat import ChatRequest
+from duplex.backends.llm.base import ChatRequest
 
 WEATHER = {
     "name": "weather",

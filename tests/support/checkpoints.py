@@ -10,10 +10,10 @@ import numpy as np
 from safetensors.torch import save_file
 
 from duplex.frames import FRAME_SAMPLES
-from duplex.model.personaplex.checkpoint import LM_FILE
-from duplex.model.personaplex.load import load_personaplex
-from duplex.model.personaplex.seeded import GEOMETRIES, seeded_tensor
-from duplex.model.personaplex.shapes import lm_layout
+from duplex.models.personaplex.checkpoint import LM_FILE
+from duplex.models.personaplex.load import load_personaplex
+from duplex.models.personaplex.seeded import GEOMETRIES, seeded_tensor
+from duplex.models.personaplex.shapes import lm_layout
 from duplex.options import engine_options
 
 DATA = Path(__file__).parents[1] / "data" / "conformance"

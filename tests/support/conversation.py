@@ -7,9 +7,9 @@ from unittest import mock
 import numpy as np
 
 from duplex import Engine
-from duplex.agent.services import AgentServices
-from duplex.model.base import Directive
-from duplex.model.personaplex.stepper import Stepper
+from duplex.backends.pool import Backends
+from duplex.models.base import Directive
+from duplex.models.personaplex.stepper import Stepper
 from tests.support.checkpoints import PROMPT, USER_FRAMES
 
 
@@ -42,10 +42,10 @@ def free_run(model, chunk=512, frames=USER_FRAMES, **options):
     return step_through(stepper, call, [None, *frames])
 
 
-def loaded(model, services=AgentServices, detector="energy", **options):
+def loaded(model, services=Backends, detector="energy", **options):
     """An engine on a model that is already loaded, with its parts in reach."""
     engine = model if isinstance(model, Engine) else Engine._from_model(model, detector=detector, **options)
-    with mock.patch("duplex.engine.AgentServices", services):
+    with mock.patch("duplex.engine.Backends", services):
         engine._load()
     engine.runtime, engine.services = engine._running
     return engine

@@ -8,7 +8,7 @@ import time
 import httpx
 from safetensors.torch import load_file
 
-from duplex.model.hub import hub_file
+from duplex.system.hub import hub_file
 from tests.support.audio import require_program
 from tests.support.server import free_port
 

@@ -7,14 +7,14 @@ import torch
 
 from duplex.cache.pages import window_pages
 from duplex.frames import FRAME_SAMPLES
-from duplex.model.personaplex.attention import Placement
-from duplex.model.personaplex.geometry import ConfigFile, Geometry
-from duplex.model.personaplex.lora_files import Adapter
-from duplex.model.personaplex.mimi import Cursor
-from duplex.model.personaplex.network import Network
-from duplex.model.personaplex.runner import Buffers
-from duplex.model.personaplex.shapes import lm_layout, mimi_layout
-from duplex.model.personaplex.weights import Weights, check_shapes
+from duplex.models.personaplex.attention import Placement
+from duplex.models.personaplex.geometry import ConfigFile, Geometry
+from duplex.models.personaplex.lora_files import Adapter
+from duplex.models.personaplex.mimi import Cursor
+from duplex.models.personaplex.network import Network
+from duplex.models.personaplex.runner import Buffers
+from duplex.models.personaplex.shapes import lm_layout, mimi_layout
+from duplex.models.personaplex.weights import Weights, check_shapes
 from tests.support.adapters import factor_shapes
 
 META = torch.device("meta")

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from duplex.frames import FRAME_SAMPLES, SILENT_FRAME
-from duplex.model.base import Directive
-from duplex.model.personaplex.stepper import Stepper
+from duplex.models.base import Directive
+from duplex.models.personaplex.stepper import Stepper
 from duplex.prefill.columns import AGENT, SILENCE, USER
 from duplex.streaming.files import AudioFile
 from tests.support.audio import joined, silence

@@ -10,8 +10,8 @@ import duplex_clients.harness
 from duplex import Engine
 from duplex.frames import FRAME_SAMPLES
 from duplex.kernels.ops import PLAIN
-from duplex.model.base import Directive
-from duplex.model.personaplex.mimi import Cursor
+from duplex.models.base import Directive
+from duplex.models.personaplex.mimi import Cursor
 from duplex.prefill.columns import PAD, SILENCE, UNKNOWN
 from duplex.streaming.files import AudioFile
 from tests.support.checkpoints import load

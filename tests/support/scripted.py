@@ -11,7 +11,7 @@ import numpy as np
 from duplex import DuplexError
 from duplex.cache.pages import PAGE, window_pages
 from duplex.frames import FRAME_SAMPLES, SAMPLE_RATE, SILENT_FRAME, level
-from duplex.model.base import Directive, ModelInfo, Output, PagedModel, Stream
+from duplex.models.base import Directive, ModelInfo, Output, PagedModel, Stream
 from duplex.scheduler.costs import Cost, Costs
 from duplex.scheduler.job import Capacity
 

@@ -6,8 +6,8 @@ import threading
 import time
 from typing import NamedTuple
 
-from duplex.agent.services import AgentServices
-from duplex.serving.runtime import Runtime
+from duplex.backends.pool import Backends
+from duplex.runtime.thread import Runtime
 from duplex_server.serve import Server, bind
 from duplex_server.settings import Settings
 from tests.support.conversation import loaded
@@ -16,7 +16,7 @@ from tests.support.conversation import loaded
 class Served(NamedTuple):
     port: int
     runtime: Runtime
-    services: AgentServices
+    services: Backends
     server: Server
 
     @property

@@ -8,12 +8,12 @@ from duplex.commands import Configure, End
 from duplex.events import Event
 from duplex.frames import FRAME_S
 from duplex.options import SessionOptions
-from duplex.serving.channel import Channel
-from duplex.serving.worker import Worker
+from duplex.runtime.mailbox import Channel
+from duplex.runtime.vad import EnergyDetector
+from duplex.runtime.worker import Worker
 from duplex.streaming.buffers import Outbox
 from duplex.streaming.pacing import Frame
 from duplex.streaming.pcm import Framer
-from duplex.turns.detect import EnergyDetector
 
 
 class Caller(Outbox):

@@ -14,7 +14,7 @@ from aiortc import RTCSessionDescription as Description
 from aiortc.mediastreams import MediaStreamError
 
 from duplex.frames import SAMPLE_RATE, level
-from duplex_server.webrtc.ice import listen_on
+from duplex_server.transports.webrtc.ice import listen_on
 from tests.support.server import eventually
 
 PACKET = SAMPLE_RATE // 50

@@ -5,7 +5,7 @@ import pytest
 
 from duplex.commands import Interrupt, Played, Say
 from duplex.frames import FRAME_S, FRAME_SAMPLES, level
-from duplex.turns.silero import SileroDetector
+from duplex.runtime.silero import SileroDetector
 from tests.support.audio import joined, silence, speech, tone
 from tests.support.scripted import HUM, ScriptedModel
 from tests.support.virtual import Rig

@@ -5,7 +5,7 @@ import pytest
 from scipy.signal import fftconvolve
 
 from duplex.frames import FRAME_S, FRAME_SAMPLES, SAMPLE_RATE, level
-from duplex.turns.silero import SileroDetector
+from duplex.runtime.silero import SileroDetector
 from duplex_clients.harness.scenarios import Speech
 from tests.support.audio import joined, silence, speech
 from tests.turns.test_barge_in import answering

@@ -4,8 +4,8 @@ import numpy as np
 import onnxruntime
 from numpy.lib.stride_tricks import sliding_window_view
 
-from duplex.turns.silero import SileroDetector
-from duplex.turns.silero_network import CHUNK, STATE, WINDOW, Network, package_file, resampling_filter
+from duplex.runtime.silero import SileroDetector
+from duplex.runtime.silero_network import CHUNK, STATE, WINDOW, Network, package_file, resampling_filter
 from tests.support.audio import joined, silence, speech
 from tests.support.parrot import spoken
 

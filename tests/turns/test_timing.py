@@ -5,9 +5,9 @@ import pytest
 
 from duplex.commands import End, Say
 from duplex.frames import FRAME_S
+from duplex.runtime.silero import SileroDetector
 from duplex.scheduler.costs import Cost, Costs
 from duplex.streaming.resample import Resampler
-from duplex.turns.silero import SileroDetector
 from tests.support.audio import joined, silence, speech, tone
 from tests.support.scripted import ScriptedModel
 from tests.support.virtual import Rig

@@ -5,9 +5,9 @@ import pytest
 
 from duplex.commands import Say
 from duplex.frames import level
-from duplex.turns.verdicts import Senses
+from duplex.turns.verdicts import Capabilities
 from tests.support.audio import joined, silence, tone
-from tests.support.judged import PlantedJudge
+from tests.support.judged import PlantedDetector
 from tests.support.scripted import HUM, ScriptedModel
 from tests.support.virtual import Rig
 from tests.turns.test_barge_in import STORY, answering
@@ -20,7 +20,7 @@ WENT_ON = ["agent_started", "backchannel", "agent_ended"]
 def listening(judge, **options):
     rig = Rig(ScriptedModel())
     caller = rig.connect(**{"mode": "turn", "auto_respond": False, **options})
-    return rig, caller, PlantedJudge(caller, **judge)
+    return rig, caller, PlantedDetector(caller, **judge)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def listening(judge, **options):
         ({"silences_ms": [1200]}, {"endpointing": "vad"}, 0.48),
         ({"silences_ms": [1200]}, {"silence_ms": 640}, 0.64),
         ({"silences_ms": [1200]}, {"mode": "duplex"}, 0.48),
-        ({"silences_ms": [1200], "senses": Senses(voices=True)}, {"endpointing": "semantic"}, 0.48),
+        ({"silences_ms": [1200], "capabilities": Capabilities(voices=True)}, {"endpointing": "semantic"}, 0.48),
     ],
 )
 def test_the_silence_that_ends_a_turn(judge, options, silence_s):
@@ -64,7 +64,7 @@ def test_setting_silence_ms_during_a_call_ends_turns_by_silence():
 def test_an_offline_call_does_not_depend_on_the_judges_speed():
     def run(delay_s):
         rig, caller = answering(realtime=False)
-        PlantedJudge(caller, "No, not that.", [960], delay_s)
+        PlantedDetector(caller, "No, not that.", [960], delay_s)
         caller.send(joined(silence(1), tone(1), silence(0.8), tone(0.4), silence(2)), burst=True).end()
         rig.finish(caller)
         return caller.of_type("turn"), np.concatenate([event.pcm for event in caller.audio]).tobytes()
@@ -75,7 +75,7 @@ def test_an_offline_call_does_not_depend_on_the_judges_speed():
 
 def overlapping(seconds, words, delay_s=0.2, **options):
     rig, caller = answering(**{"auto_respond": False, **options})
-    PlantedJudge(caller, words, delay_s=delay_s)
+    PlantedDetector(caller, words, delay_s=delay_s)
     caller.send(joined(silence(2), tone(seconds), silence(10)))
     rig.run(12)
     return caller
@@ -121,7 +121,7 @@ def test_an_agent_that_stopped_for_a_noise_picks_up_where_it_was(scripted):
 
 def test_switching_to_push_to_talk_releases_an_agent_that_was_waiting():
     rig, caller = answering(greeting=STORY)
-    PlantedJudge(caller, "")
+    PlantedDetector(caller, "")
     caller.send(joined(silence(2), tone(2))).update(endpointing="manual")
     rig.run(12)
     assert caller.transcripts == [STORY]
@@ -146,13 +146,13 @@ def test_with_barge_in_off_a_short_objection_is_still_a_turn():
     )
 
 
-@pytest.mark.parametrize("senses", [Senses(True, True, True), Senses(voices=True)])
+@pytest.mark.parametrize("capabilities", [Capabilities(True, True, True), Capabilities(voices=True)])
 @pytest.mark.parametrize(
     ("ending", "before_s", "is_answer"), [("now?", 0.72, True), ("now.", 0.72, False), ("now?", 1.6, False)]
 )
-def test_a_yes_just_before_a_question_ends_is_its_answer(senses, ending, before_s, is_answer):
+def test_a_yes_just_before_a_question_ends_is_its_answer(capabilities, ending, before_s, is_answer):
     rig, caller = answering(greeting=False, auto_respond=False)
-    PlantedJudge(caller, "Yes.", senses=senses)
+    PlantedDetector(caller, "Yes.", capabilities=capabilities)
     caller.command(Say(f"Shall I book it for you {ending}"), at=0)  # 2.8 s
     caller.send(joined(silence(2.88 - before_s), tone(0.24), silence(4)))
     rig.run(7)
@@ -162,7 +162,7 @@ def test_a_yes_just_before_a_question_ends_is_its_answer(senses, ending, before_
 @pytest.mark.parametrize(("decibels", "is_heard"), [(-20, False), (-10, True)])
 def test_a_voice_far_below_the_callers_is_not_the_caller(decibels, is_heard):
     rig, caller = answering(greeting=False)
-    PlantedJudge(caller, "In other news", senses=Senses(voices=True))
+    PlantedDetector(caller, "In other news", capabilities=Capabilities(voices=True))
     caller.send(joined(tone(1.6), silence(2), tone(8, amplitude=0.3 * 10 ** (decibels / 20)), silence(1)))
     rig.run(13)
     assert (caller.kinds[:4] != ["user_started", "user_ended", "agent_started", "agent_ended"]) == is_heard

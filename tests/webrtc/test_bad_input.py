@@ -20,9 +20,9 @@ from aiortc.sdp import candidate_from_sdp
 from duplex import DuplexError
 from duplex.frames import level
 from duplex.streaming.opus import PacketDecoder, PacketEncoder
-from duplex_server.webrtc import ice
-from duplex_server.webrtc.audio import MOST_CONCEALED, MOST_HELD, Reorderer
-from duplex_server.webrtc.offer import read_offer
+from duplex_server.transports.webrtc import ice
+from duplex_server.transports.webrtc.audio import MAX_CONCEALED, MAX_HELD, Reorderer
+from duplex_server.transports.webrtc.offer import read_offer
 from tests.agent.test_answering import ONE, TWO
 from tests.agent.test_tools import with_chat
 from tests.support.audio import joined, silence, tone
@@ -187,13 +187,13 @@ def test_packets_come_out_once_and_in_order_and_each_loss_keeps_its_place(seed):
     assert len(out) == 304 and all(each in (None, b"%d" % i) for i, each in enumerate(out))
     for place, i in enumerate(arriving):
         overtaken = len({other for other in arriving[:place] if other > i})
-        assert out[i] or overtaken > MOST_HELD
+        assert out[i] or overtaken > MAX_HELD
 
 
 def test_a_packet_in_order_never_waits_and_a_long_gap_or_a_new_source_is_not_filled():
     order = Reorderer()
     assert [order.add(1, number, b"a") for number in (5, 6)] == [[b"a"], [b"a"]]
-    assert [len(order.add(1, 8 + MOST_CONCEALED + i, b"b")) for i in range(3)] == [0, 0, 3]
+    assert [len(order.add(1, 8 + MAX_CONCEALED + i, b"b")) for i in range(3)] == [0, 0, 3]
     assert order.add(2, 0, b"c") == [b"c"]
 
 

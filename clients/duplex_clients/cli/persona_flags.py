@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from duplex.errors import DuplexError
-from duplex.streaming.textfile import read_text
+from duplex.system.textfile import read_text
 
 
 def add_persona_arguments(parser: argparse.ArgumentParser) -> None:

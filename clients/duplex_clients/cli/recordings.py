@@ -15,23 +15,23 @@ from typing import BinaryIO
 
 from duplex import AudioEvent, DuplexError, DuplexSession, ErrorEvent, TranscriptEvent, WarningEvent
 from duplex.frames import FRAME_MS, FRAME_SAMPLES, SAMPLE_RATE, SILENT_FRAME, Pcm
-from duplex.progress import progress_bar
 from duplex.streaming.files import AUDIO_SUFFIXES, AudioFile
 from duplex.streaming.pcm import faded, to_int16
+from duplex.system.progress import progress_bar
 from duplex_clients.terminal import printable
 
 SUFFIXES = (*AUDIO_SUFFIXES, ".aac", ".aif", ".aiff", ".caf", ".mp4", ".oga", ".w64")
 
 
 @dataclass(frozen=True)
-class Recording:
+class AudioJob:
     source: Path
     audio_out: Path
     text_out: Path | None
     seconds: float = 0  # by its header, for the progress bar
 
 
-def plan_recordings(inputs: list[Path], audio_out: str | None, text_out: str | None) -> list[Recording]:
+def plan_recordings(inputs: list[Path], audio_out: str | None, text_out: str | None) -> list[AudioJob]:
     """Checks everything that can be checked before a model is loaded."""
     if len(inputs) == 1 and inputs[0].is_dir() and not (audio_out or text_out):
         return _measured(_benchmark_cases(inputs[0]))
@@ -52,7 +52,7 @@ def plan_recordings(inputs: list[Path], audio_out: str | None, text_out: str | N
         for source in _audio_in(given, Path(audio_out)) if given.is_dir() else [given]:
             name = prefix / source.relative_to(given)
             text = target(text_out, name, ".json") if text_out else None
-            recordings.append(Recording(source, target(audio_out, name, ".wav"), text))
+            recordings.append(AudioJob(source, target(audio_out, name, ".wav"), text))
     _check_outputs(recordings)
     return _measured(recordings)
 
@@ -86,7 +86,7 @@ def _identity(path: Path) -> Hashable:
     return status.st_dev, status.st_ino
 
 
-def _check_outputs(recordings: list[Recording]) -> None:
+def _check_outputs(recordings: list[AudioJob]) -> None:
     sources, taken = {_identity(each.source) for each in recordings}, set()
     for path in filter(None, (out for each in recordings for out in (each.audio_out, each.text_out))):
         if _identity(path) in sources:
@@ -96,16 +96,16 @@ def _check_outputs(recordings: list[Recording]) -> None:
         taken.add(real)
 
 
-def _benchmark_cases(folder: Path) -> list[Recording]:
+def _benchmark_cases(folder: Path) -> list[AudioJob]:
     """Full-Duplex-Bench keeps each case in a folder. Some also have a clean_input.wav, without the overlap."""
     sources = sorted(path for name in ("input.wav", "clean_input.wav") for path in folder.rglob(name))
     if not sources:
         message = f"{folder} holds no Full-Duplex-Bench case (ID/input.wav), so name a folder for the answers with -o."
         raise DuplexError("invalid_option", message)
-    return [Recording(path, path.with_name(path.name.replace("input", "output")), None) for path in sources]
+    return [AudioJob(path, path.with_name(path.name.replace("input", "output")), None) for path in sources]
 
 
-def _measured(recordings: list[Recording]) -> list[Recording]:
+def _measured(recordings: list[AudioJob]) -> list[AudioJob]:
     measured = []
     with progress_bar("Checking", len(recordings), " files") as advance:
         for each in recordings:
@@ -171,7 +171,7 @@ class Timeline:
         self._file.writeframesraw(to_int16(self._newest))
 
 
-async def converse(session: DuplexSession, recording: Recording, advance: Callable[[float], None]) -> None:
+async def converse(session: DuplexSession, recording: AudioJob, advance: Callable[[float], None]) -> None:
     samples = 0
 
     async def send() -> None:

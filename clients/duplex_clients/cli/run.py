@@ -12,10 +12,10 @@ from typing import Any
 from duplex import DuplexError, DuplexSession, Engine
 from duplex.hosting import Host
 from duplex.options import check_session_options
-from duplex.progress import progress_bar
+from duplex.system.progress import progress_bar
 from duplex_clients.cli.engine_flags import add_engine_arguments, engine_settings
 from duplex_clients.cli.persona_flags import add_persona_arguments, persona_options
-from duplex_clients.cli.recordings import Recording, converse, plan_recordings
+from duplex_clients.cli.recordings import AudioJob, converse, plan_recordings
 
 REMOTE_CALLS = 16
 FULL_SERVER_WAIT_S = 60.0
@@ -90,7 +90,7 @@ def _session_options(arguments: argparse.Namespace) -> dict[str, Any]:
     )
 
 
-async def _run_all(recordings: list[Recording], connect: Callable[[], DuplexSession], at_once: int) -> int:
+async def _run_all(recordings: list[AudioJob], connect: Callable[[], DuplexSession], at_once: int) -> int:
     """A recording that fails is reported, and the others go on."""
     room = asyncio.Semaphore(at_once)
     failures: list[str] = []
@@ -101,7 +101,7 @@ async def _run_all(recordings: list[Recording], connect: Callable[[], DuplexSess
         last_progress = asyncio.get_running_loop().time()
         advance(seconds)
 
-    async def run_one(recording: Recording) -> None:
+    async def run_one(recording: AudioJob) -> None:
         async with room:
             while True:
                 try:

@@ -14,8 +14,8 @@ import numpy as np
 from duplex import DuplexError, Engine
 from duplex.hosting import Host
 from duplex.options import check_session_options
-from duplex.progress import progress_bar
 from duplex.streaming.files import AudioFile
+from duplex.system.progress import progress_bar
 from duplex_clients.cli.engine_flags import add_model_arguments, engine_settings
 from duplex_clients.cli.persona_flags import add_persona_arguments, persona_options
 from duplex_clients.cli.recordings import replacing

@@ -10,17 +10,17 @@ from pathlib import Path
 import msgspec
 
 from duplex import DuplexError, DuplexSession, Engine
+from duplex.backends.tts.local import PiperSpeaker
 from duplex.frames import Pcm
-from duplex.hosted_agent import AgentFunction, load_agent
-from duplex.model.speaker.model import Speaker
 from duplex.options import EngineOptions
 from duplex_clients.cli.engine_flags import add_engine_arguments, engine_settings
 from duplex_clients.cli.recordings import replacing
 from duplex_clients.conversations.caller import Caller, Outcome
 from duplex_clients.conversations.junit import junit
-from duplex_clients.conversations.script import Conversation, Script, read_script
+from duplex_clients.conversations.script import TestCase, TestFile, read_script
 from duplex_clients.harness.scenarios import spoken_part
 from duplex_clients.terminal import printable
+from duplex_server.agents import AgentFunction, load_agent
 
 CALLERS_VOICE = "john"  # not the agent's default, so that it is not taken for an echo
 
@@ -52,14 +52,14 @@ def run(arguments: argparse.Namespace) -> int:
     return int(any(failed))
 
 
-def _agent(arguments: argparse.Namespace, path: Path, script: Script) -> AgentFunction | None:
+def _agent(arguments: argparse.Namespace, path: Path, script: TestFile) -> AgentFunction | None:
     if arguments.agent or not script.agent:
         return load_agent(arguments.agent) if arguments.agent else None
     is_file = script.agent.rpartition(":")[0].endswith(".py")
     return load_agent(str(path.parent / script.agent) if is_file else script.agent)
 
 
-def _speech(scripts: dict[Path, Script]) -> dict[Path, dict[str, Pcm]]:
+def _speech(scripts: dict[Path, TestFile]) -> dict[Path, dict[str, Pcm]]:
     """The audio of each file's steps, by their titles."""
     steps = [(path, step) for path, script in scripts.items() for test in script.tests for step in test.steps]
     speech: dict[Path, dict[str, Pcm]] = {path: {} for path in scripts}
@@ -67,7 +67,7 @@ def _speech(scripts: dict[Path, Script]) -> dict[Path, dict[str, Pcm]]:
         if step.play:
             speech[path][step.title] = spoken_part(path.parent / step.play)
     if any(step.say for _, step in steps):
-        with contextlib.closing(Speaker(EngineOptions())) as speaker:
+        with contextlib.closing(PiperSpeaker(EngineOptions())) as speaker:
             for path, step in steps:
                 if step.say:
                     speech[path][step.title] = speaker.speak_plainly(step.say, CALLERS_VOICE)
@@ -76,7 +76,7 @@ def _speech(scripts: dict[Path, Script]) -> dict[Path, dict[str, Pcm]]:
 
 async def _run_all(
     arguments: argparse.Namespace,
-    scripts: dict[Path, Script],
+    scripts: dict[Path, TestFile],
     agents: dict[Path, AgentFunction | None],
     speech: dict[Path, dict[str, Pcm]],
 ) -> dict[str, list[Outcome]]:
@@ -92,7 +92,7 @@ async def _run_all(
     return suites
 
 
-def _options(test: Conversation) -> dict[str, object]:
+def _options(test: TestCase) -> dict[str, object]:
     return msgspec.structs.asdict(test.options) | {"transcribe": any(step.expect.hears for step in test.steps) or None}
 
 

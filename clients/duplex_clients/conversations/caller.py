@@ -12,7 +12,7 @@ import numpy as np
 from duplex import DuplexError, DuplexSession, Event
 from duplex.frames import FRAME_S, FRAME_SAMPLES, SILENT_FRAME, Pcm
 from duplex_clients.conversations.checks import Observed, missing, wrong
-from duplex_clients.conversations.script import Conversation, Step
+from duplex_clients.conversations.script import Step, TestCase
 from duplex_clients.harness.trace import sound_in
 
 SETTLE_S = 1.0  # of quiet after a reply, in case more follows
@@ -31,7 +31,7 @@ class Outcome:
 class Caller:
     """`speech` has the audio of each step that says or plays something, by the step's title."""
 
-    def __init__(self, session: DuplexSession, conversation: Conversation, speech: Mapping[str, Pcm]) -> None:
+    def __init__(self, session: DuplexSession, conversation: TestCase, speech: Mapping[str, Pcm]) -> None:
         self._session, self._conversation, self._speech = session, conversation, speech
         self._seen = Observed()
         self._frames: deque[Pcm] = deque()  # still to be spoken

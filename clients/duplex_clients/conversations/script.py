@@ -10,7 +10,7 @@ from ruamel.yaml.error import YAMLError
 
 from duplex import DuplexError
 from duplex.options import MAX_TEXT_CHARS
-from duplex.streaming.textfile import read_text
+from duplex.system.textfile import read_text
 
 VERSION = 1
 
@@ -77,15 +77,15 @@ class Options(Strict):
     metadata: dict[str, str] | None = None
 
 
-class Conversation(Strict):
+class TestCase(Strict):
     name: Text
     steps: Annotated[list[Step], Meta(min_length=1)]
     options: Options = msgspec.field(default_factory=Options)
     timeout_s: Seconds = 20  # for each step
 
 
-class Script(Strict):
-    tests: Annotated[list[Conversation], Meta(min_length=1)]
+class TestFile(Strict):
+    tests: Annotated[list[TestCase], Meta(min_length=1)]
     agent: str | None = None
     version: int = VERSION
 
@@ -94,7 +94,7 @@ def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def read_script(path: Path) -> Script:
+def read_script(path: Path) -> TestFile:
     try:
         document = YAML(typ="base").load(read_text(path))  # every value is text, so `say: No` is not False
     except (YAMLError, RecursionError) as error:
@@ -105,6 +105,6 @@ def read_script(path: Path) -> Script:
     if isinstance(document, dict) and document.get("version", str(VERSION)) != str(VERSION):
         raise DuplexError("invalid_file", f"{path} is not of version {VERSION}, which is what this Duplex reads.")
     try:
-        return msgspec.convert(document, Script, strict=False)
+        return msgspec.convert(document, TestFile, strict=False)
     except (msgspec.ValidationError, RecursionError) as error:
         raise DuplexError("invalid_file", f"{path}: {error}. See docs/testing.md for its form.") from None

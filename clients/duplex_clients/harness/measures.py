@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from duplex.frames import FRAME_S
 from duplex_clients.harness.scenarios import Scenario
-from duplex_clients.harness.trace import REPLY_WAIT_S, Mark, Trace
+from duplex_clients.harness.trace import REPLY_WAIT_S, CallerSpeech, Trace
 
 SILENCE_S = 0.5  # shorter quiet is a gap between words
 STOP_WITHIN_S = 1.5
@@ -89,7 +89,7 @@ def measure(trace: Trace, playout_ms: float, scenario: Scenario, has_turn_events
     return felt
 
 
-def _is_unanswered(question: Mark, trace: Trace, sounds: list[Interval]) -> bool:
+def _is_unanswered(question: CallerSpeech, trace: Trace, sounds: list[Interval]) -> bool:
     """For a caller who does not listen, any sound will do."""
     due = question.end + REPLY_WAIT_S
     return trace.sent[-1] >= due - FRAME_S and not any(start <= due and end > question.end for start, end in sounds)
@@ -109,7 +109,7 @@ def _split_latency(trace: Trace, felt: Felt) -> None:
 def _measure_turns(trace: Trace, felt: Felt, has_turn_events: bool) -> None:
     """Speech that the call's end cut short is not judged."""
     over = trace.sent[-1] if trace.sent else 0
-    meant_to_stop: list[Mark] = []
+    meant_to_stop: list[CallerSpeech] = []
     for mark in trace.marks:
         during = next((end for start, end in felt.sounds if start <= mark.start < end + SILENCE_S), None)
         following = next((start for start, _ in felt.sounds if start > mark.start), None)

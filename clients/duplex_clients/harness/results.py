@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from duplex import DuplexError, __version__
-from duplex.stats import STAGES
+from duplex.core.stats import STAGES
 from duplex.streaming.client import endpoint
-from duplex.streaming.textfile import read_text
+from duplex.system.textfile import read_text
 from duplex_clients.harness.load import Load, dialect_for
 from duplex_clients.harness.measures import Felt, measure
 from duplex_clients.harness.scenarios import SCENARIOS, Scenario
@@ -39,7 +39,7 @@ TIMES = {  # in milliseconds
 MEASURES = (*TIMES, "underruns_per_call")
 COUNTS = ("underruns", "false_interruptions", "missed_interruptions", "missed_replies")
 STATISTICS = {"p50": 50, "p95": 95, "p99": 99, "max": 100}
-MOST_LATENESS_MS = 20.0  # at p99
+MAX_LATENESS_MS = 20.0  # at p99
 CHART_POINTS = 120
 TIMELINE_S = 60
 
@@ -162,7 +162,7 @@ def judge(results: Results, limits: Mapping[str, float]) -> Results:
         call = "the server claims batch_invariant, and a seeded" if repeat.get("exact") else "a greedy float32"
         reasons.append(f"{call} call differed under load from frame {repeat['agreeing_frames']}")
     verdict = "fail" if reasons else "pass"
-    if (lateness := value_at(results, "harness_lateness_ms.p99") or 0) > MOST_LATENESS_MS:
+    if (lateness := value_at(results, "harness_lateness_ms.p99") or 0) > MAX_LATENESS_MS:
         verdict = "invalid"
         reasons.insert(0, f"the harness could not keep pace ({lateness:g} ms late at p99): give it a core of its own")
     return {**results, "limits": dict(limits), "verdict": verdict, "reasons": reasons}

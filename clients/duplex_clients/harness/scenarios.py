@@ -13,12 +13,12 @@ from duplex.errors import DuplexError
 from duplex.frames import FRAME_S, FRAME_SAMPLES, SAMPLE_RATE, SILENT_FRAME, Pcm
 from duplex.streaming.files import AudioFile
 from duplex.streaming.pcm import from_int16
-from duplex_clients.harness.trace import REPLY_WAIT_S, Mark, Purpose, Trace, sound_in
+from duplex_clients.harness.trace import REPLY_WAIT_S, CallerSpeech, Purpose, Trace, sound_in
 
 ANSWER_WAIT_S = 20.0  # for an agent that never stops
 ANSWER_OVER_S = 1.2
 PAUSE_S, LONG_PAUSE_S = 0.3, 1.0
-MOST_RECORDING_S = 120
+MAX_RECORDING_S = 120
 
 Frames = Iterator[Pcm]
 
@@ -39,7 +39,7 @@ def _built_in(name: str) -> Pcm:
 
 
 def spoken_part(path: Path) -> Pcm:
-    return _trimmed(AudioFile(path).read(MOST_RECORDING_S), str(path))
+    return _trimmed(AudioFile(path).read(MAX_RECORDING_S), str(path))
 
 
 def _trimmed(pcm: Pcm, name: str) -> Pcm:
@@ -59,7 +59,7 @@ class Actor:
         return (self._trace.ready or 0) + len(self._trace.sent) * FRAME_S
 
     def _say(self, pcm: Pcm, purpose: Purpose) -> Frames:
-        self._trace.marks.append(Mark(purpose, self._now, self._now + len(pcm) / SAMPLE_RATE))
+        self._trace.marks.append(CallerSpeech(purpose, self._now, self._now + len(pcm) / SAMPLE_RATE))
         yield from np.pad(pcm, (0, -len(pcm) % FRAME_SAMPLES)).reshape(-1, FRAME_SAMPLES)
 
     def _wait(self, seconds: float, until: Callable[[], bool] = lambda: False) -> Frames:

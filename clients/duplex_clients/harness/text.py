@@ -2,7 +2,7 @@
 
 import re
 
-from duplex_clients.harness.results import COUNTS, MOST_LATENESS_MS, STATISTICS, TIMES, Results
+from duplex_clients.harness.results import COUNTS, MAX_LATENESS_MS, STATISTICS, TIMES, Results
 from duplex_clients.terminal import aligned, printable
 
 STAGE_NAMES = {
@@ -67,7 +67,7 @@ def times(results: Results) -> Table:
             limits = [
                 f"{p} {results['limits'][f'{key}.{p}']:g}" for p in STATISTICS if f"{key}.{p}" in results["limits"]
             ]
-            limits += [f"p99 {MOST_LATENESS_MS:g}"] * (key == "harness_lateness_ms")
+            limits += [f"p99 {MAX_LATENESS_MS:g}"] * (key == "harness_lateness_ms")
             name = f" {label.removeprefix(TIMES['frame_latency_ms'])}" if part else label
             table.append(row(name, results[key], ", ".join(limits) or ("" if part else "none")))
     if stages := results.get("reply_stages_ms"):

@@ -16,7 +16,7 @@ _MEAN = np.full(BLOCK, 1 / BLOCK, np.float32)
 Purpose = Literal["question", "fragment", "interruption", "backchannel"]
 
 
-class Mark(NamedTuple):
+class CallerSpeech(NamedTuple):
     """Something that the caller said. A fragment is the part of a question before a pause."""
 
     purpose: Purpose
@@ -50,7 +50,7 @@ class Trace:
     server: dict[str, str] = field(default_factory=dict)
     sent: list[float] = field(default_factory=list)  # when each input frame was due to leave
     lateness: list[float] = field(default_factory=list)  # and how long after that the harness got to it
-    marks: list[Mark] = field(default_factory=list)
+    marks: list[CallerSpeech] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
     boundaries: list[Boundary] = field(default_factory=list)
     stages: list[dict[str, float]] = field(default_factory=list)  # of each reply, in ms, as the server timed them

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from duplex.kernels.triton.formats import hadamard, nibble_order, widen_nibbles
 
-MOST_SPLITS = 8
+MAX_SPLITS = 8
 SUM_BLOCK = 512
 GROUPS_PER_PROGRAM = 8
 FLOAT16_MAX = tl.constexpr(65504.0)
@@ -71,8 +71,8 @@ def _load_block(matrix, rows, live_rows, block, width, BLOCK: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["splits"])
-def sum_splits_kernel(sums, output, size, splits, MOST_SPLITS: tl.constexpr, BLOCK: tl.constexpr):
-    items, parts = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, MOST_SPLITS)[:, None]
+def sum_splits_kernel(sums, output, size, splits, MAX_SPLITS: tl.constexpr, BLOCK: tl.constexpr):
+    items, parts = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, MAX_SPLITS)[:, None]
     shares = tl.load(sums + parts * size + items[None, :], mask=(parts < splits) & (items < size)[None, :], other=0)
     tl.store(output + items, tl.sum(shares, 0), mask=items < size)
 
@@ -113,7 +113,7 @@ def _product(x: Tensor, codes: Tensor, scales: Tensor, group: int, dtype: torch.
     else:
         block_m, block_k = (16, tiling.inputs) if tokens <= 16 else (64, 128)
     tiles = (triton.cdiv(tokens, block_m), triton.cdiv(outputs, tiling.outputs))
-    wanted_splits = min(triton.cdiv(tiling.programs, tiles[0] * tiles[1]), MOST_SPLITS)
+    wanted_splits = min(triton.cdiv(tiling.programs, tiles[0] * tiles[1]), MAX_SPLITS)
     inputs_per_split = triton.cdiv(inputs, wanted_splits * block_k) * block_k
     splits = triton.cdiv(inputs, inputs_per_split)
 
@@ -125,5 +125,5 @@ def _product(x: Tensor, codes: Tensor, scales: Tensor, group: int, dtype: torch.
     )  # fmt: skip
     if splits > 1:
         size = output.numel()
-        sum_splits_kernel[(triton.cdiv(size, SUM_BLOCK),)](sums, output, size, splits, MOST_SPLITS, SUM_BLOCK)
+        sum_splits_kernel[(triton.cdiv(size, SUM_BLOCK),)](sums, output, size, splits, MAX_SPLITS, SUM_BLOCK)
     return output

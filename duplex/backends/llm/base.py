@@ -1,0 +1,49 @@
+"""What the agent asks of a chat model, wherever it runs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from duplex.events import ToolCall as ToolCall
+from duplex.system.process import ModelProcess
+
+Message = dict[str, Any]  # as in OpenAI's chat API: "role" and "content", and for tools "tool_calls" or "tool_call_id"
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: list[Message]
+    tools: Sequence[dict[str, Any]] = ()  # each has "name", "description" and "parameters"
+    tool_choice: str | dict[str, str] = "auto"  # "none", "required", or {"name": ...}
+    max_tokens: int | None = None  # None: the model's own limit
+    seed: int | None = None
+    temperature: float | None = None  # 0 is greedy
+    call_id: str = ""
+
+
+@dataclass(frozen=True)
+class Finish:
+    truncated: bool = False  # by the token limit
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+
+
+class Chat(ABC):
+    supports_tools = False
+    seconds_per_turn = 0.0  # of this machine's time
+    processes: tuple[ModelProcess, ...] = ()
+
+    async def prepare(self) -> None:  # noqa: B027
+        """Load or warm up, once. `supports_tools` and `seconds_per_turn` are known after it. `stream` calls it too."""
+
+    @abstractmethod
+    def stream(self, request: ChatRequest) -> AsyncGenerator[str | ToolCall | Finish, None]:
+        """Text to be spoken, then whole tool calls, and last perhaps a `Finish`. Closing it cancels the request."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Release its connections or its process."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """Like `close`, for a start that failed before there was an event loop."""

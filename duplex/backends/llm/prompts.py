@@ -1,0 +1,93 @@
+"""The embedded model's prompts, from its own chat template, and its tool calls."""
+
+import json
+import re
+from typing import Any
+
+from jinja2 import TemplateError
+
+from duplex.backends.llm.base import ChatRequest, Message, ToolCall
+from duplex.backends.llm.markup import THOUGHT_TAGS, Sections, new_call_id
+from duplex.backends.llm.templates import arguments_of, for_template, offered_tools
+from duplex.errors import DuplexError
+
+CALL_TAGS = {"<tool_call>": "</tool_call>"}  # around JSON, as Qwen and Hermes write calls
+TAGS = [tag for pair in (THOUGHT_TAGS | CALL_TAGS).items() for tag in pair]
+
+
+class Prompter:
+    def __init__(self, name: str, tokenizer: Any, template_options: dict[str, Any]) -> None:
+        if not tokenizer.chat_template:
+            raise DuplexError("invalid_model", f"{name} has no chat template. Name an instruction-tuned model.")
+        self._tokenizer = tokenizer
+        self._options = {"enable_thinking": False} | template_options  # a CPU thinks for longer than a caller waits
+        added = [token for token in tokenizer.get_added_vocab() if token.startswith(("<", "["))]
+        self._markers = re.compile("|".join(map(re.escape, {*tokenizer.all_special_tokens, *added, *TAGS})))
+        self.supports_tools = self._writes_calls_that_we_parse()
+
+    def prompt(self, request: ChatRequest) -> tuple[str, str]:
+        """The prompt, and the answer's opening: a call that is required is begun for the model."""
+        tools = offered_tools(request, self.supports_tools)
+        messages = [_with_parsed_arguments(each) for each in for_template(request.messages, self.supports_tools)]
+        text = self._render(self._without_markers(messages), self._without_markers(tools))
+        if not tools or request.tool_choice == "auto":
+            return text, ""
+        name = f' "{tools[0]["function"]["name"]}", "arguments":' if len(tools) == 1 else ""
+        return text, f'<tool_call>\n{{"name":{name}'
+
+    def _render(self, messages: list[Message], tools: list[dict[str, Any]]) -> str:
+        options = self._options | {"tools": tools or None, "add_generation_prompt": True, "tokenize": False}
+        return str(self._tokenizer.apply_chat_template(messages, **options))
+
+    def _without_markers(self, value: Any) -> Any:
+        """A caller's words, or a tool's, must not pose as the template's own markers."""
+        if isinstance(value, dict):
+            return {self._without_markers(key): self._without_markers(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._without_markers(item) for item in value]
+        return self._markers.sub(" ", value) if isinstance(value, str) else value
+
+    def _writes_calls_that_we_parse(self) -> bool:
+        """The template must show a tool and its result, and write a call in a form that `parse_call` reads back."""
+        call = {"name": "look_up", "arguments": {"day": "Monday"}}
+        tool = {
+            "name": "look_up",
+            "description": "A described tool.",
+            "parameters": {"type": "object", "properties": {}},
+        }
+        messages: list[Message] = [
+            {"role": "user", "content": "Hello."},
+            {
+                "role": "assistant",
+                "content": "",
+                "tool_calls": [{"id": "123456789", "type": "function", "function": call}],
+            },
+            {"role": "tool", "tool_call_id": "123456789", "content": "Its result."},
+        ]
+        try:
+            text = self._render(messages, [{"type": "function", "function": tool}])
+        except (TemplateError, TypeError, ValueError):
+            return False
+        sections = Sections(CALL_TAGS)
+        sections.feed(text)
+        return "A described tool." in text and "Its result." in text and call in map(arguments_of, sections.taken)
+
+
+def parse_call(text: str) -> ToolCall:
+    """Arguments that are not JSON are passed on as they are, so that the model can be told what was wrong."""
+    call = arguments_of(text)
+    if isinstance(name := call.get("name"), str):
+        arguments = call.get("arguments", {})
+        return ToolCall(new_call_id(), name, arguments if isinstance(arguments, str) else json.dumps(arguments))
+    if named := re.search(r'"name"\s*:\s*"([^"]+)"', text):
+        return ToolCall(new_call_id(), named[1], text[named.end() :].strip() or "{")
+    raise DuplexError("answer_failed", "The chat model wrote a tool call that names no tool.")
+
+
+def _with_parsed_arguments(message: Message) -> Message:
+    """Templates take arguments as a dict, where the chat API has them as text."""
+    calls = [
+        call | {"function": call["function"] | {"arguments": arguments_of(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message

@@ -1,0 +1,314 @@
+"""A server that streams OpenAI's chat completions: vLLM, llama.cpp, Ollama and others."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import httpx2
+import openai
+
+from duplex.backends.llm.base import Chat, ChatRequest, Finish, ToolCall
+from duplex.backends.llm.completion import Completion
+from duplex.backends.llm.markup import REASONING_TOKENS
+from duplex.backends.llm.templates import for_template, offered_tools
+from duplex.errors import DuplexError
+
+TIMEOUT_S = 8.0  # for the first token, and for each after it
+LOAD_TIMEOUT_S = 300.0  # for the warm-up: Ollama stops loading a model when the client hangs up
+KEEP_ALIVE_S = 120.0  # the library's 5 s is less than the time between turns
+MAX_RETRY_AFTER_S = 60.0
+MAX_TOKENS = 300
+MAX_BYTES = 2**23  # in one answer
+MAX_MODELS = 8  # that are tried when none is named
+LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
+
+WARM_UP = [{"role": "user", "content": "Reply with the one word: OK"}]
+WARM_UP_TOOL = {"name": "wait", "description": "Do nothing.", "parameters": {"type": "object", "properties": {}}}
+
+log = logging.getLogger("duplex")
+
+
+class ServerFailure(DuplexError):
+    """Callers see the message. The server's own words may quote a key, so they go only to the log."""
+
+    def __init__(self, what: str, status: int = 0, detail: str = "") -> None:
+        super().__init__("answer_failed", f"The chat server {what}.")
+        self.status, self.detail = status, detail
+
+
+class ServerChat(Chat):
+    """Hanging up cancels a request."""
+
+    supports_tools = True  # until the warm-up shows otherwise
+
+    def __init__(
+        self,
+        url: str,
+        model: str | None = None,
+        api_key: str | None = None,
+        extra: Mapping[str, Any] | None = None,
+        timeout_s: float | None = None,
+    ) -> None:
+        base = httpx2.URL(url.rstrip("/").removesuffix("/chat/completions"))
+        limits = httpx2.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_S)  # admission bounds the calls
+        self._client = openai.AsyncOpenAI(
+            base_url=base.join("/v1") if base.path == "/" else base,
+            api_key=api_key or "unused",
+            timeout=None,  # it counts bytes, and we count tokens
+            max_retries=0,  # its waits know nothing of a caller's patience
+            http_client=openai.DefaultAsyncHttpxClient(limits=limits),
+        )
+        # What the SDK finds in the environment is meant for OpenAI. `Received` cannot read a compressed answer.
+        unwanted = ["OpenAI-Organization", "OpenAI-Project", *([] if api_key else ["Authorization"])]
+        headers = {"Accept-Encoding": "identity"} | dict.fromkeys(unwanted, openai.omit)
+        self._options: openai.RequestOptions = {"headers": headers}
+        self._model, self._api_key, self._extra = model, api_key, dict(extra or {})
+        self._timeout_s = timeout_s or TIMEOUT_S
+        self._warming: asyncio.Task[ServerFailure | None] | None = None
+        self._warm_by = 0.0  # nobody waits for the warm-up beyond this
+        self._busy_until, self._busy_status = 0.0, 0  # from the last Retry-After
+        # What its answers have shown:
+        self._is_ollama = self._reasons = self._starts_in_thought = False
+
+    async def prepare(self) -> None:
+        """Never fails, since the server may come up later. A slow warm-up goes on in the background."""
+        if self._warming is None or (self._warming.done() and self._warming.result()):
+            self._warming, self._warm_by = asyncio.create_task(self._warm_up()), time.monotonic() + self._timeout_s
+        if not self._warming.done():
+            await asyncio.wait([self._warming], timeout=max(0, self._warm_by - time.monotonic()))
+
+    async def stream(self, request: ChatRequest) -> AsyncGenerator[str | ToolCall | Finish, None]:
+        if self._warming is None or self._model is None:
+            await self.prepare()
+        if self._model is None:
+            assert self._warming
+            failure = self._warming.result() if self._warming.done() else None
+            raise failure or ServerFailure(f"sent nothing for {self._timeout_s:g} s")
+        tools = offered_tools(request, self.supports_tools)
+        try:
+            while True:
+                had_room_to_think, completion = self._reasons, self._completion(request)
+                texts = self._complete(completion, self._body(self._model, request, tools), self._timeout_s)
+                async with contextlib.aclosing(texts):
+                    async for text in texts:
+                        yield text
+                calls = completion.calls({each.get("tool_call_id", "") for each in request.messages}) if tools else []
+                ran_out = completion.truncated and not completion.spoken and not calls
+                if not ran_out or had_room_to_think or not self._reasons:
+                    break
+        except ServerFailure as failure:
+            if failure.detail:
+                log.warning("%s It said: %s", failure.message, failure.detail)
+            raise
+        if ran_out and (self._reasons or request.max_tokens is None):
+            raise ServerFailure("used up its tokens before it had an answer")
+        if tools and request.tool_choice != "auto" and not calls and not completion.truncated:
+            raise ServerFailure("called no tool, though tool_choice required one")
+        for call in calls:
+            yield call
+        yield completion.finish()
+
+    async def close(self) -> None:
+        if self._warming:
+            self._warming.cancel()
+            await asyncio.wait([self._warming])
+        await self._client.close()
+
+    def _most_spoken(self, request: ChatRequest) -> int:
+        chosen = next(filter(None, map(self._extra.get, LIMIT_FIELDS)), MAX_TOKENS)
+        return request.max_tokens or int(chosen)
+
+    def _completion(self, request: ChatRequest) -> Completion:
+        return Completion(self._most_spoken(request), self._starts_in_thought)
+
+    def _body(self, model: str, request: ChatRequest, tools: list[dict[str, Any]]) -> dict[str, Any]:
+        """`llm_extra` gives defaults for what a call leaves open. A None there leaves a field out."""
+        # Ollama knows only the old name of the limit, and OpenAI's newer models refuse it.
+        old_name = self._is_ollama or self._extra.get("max_tokens")
+        limit = self._most_spoken(request) + REASONING_TOKENS * self._reasons
+        ours = {
+            "model": model,
+            "messages": for_template(request.messages, self.supports_tools),
+            "stream": True,
+            "max_tokens" if old_name else "max_completion_tokens": limit,
+            "seed": None if request.seed is None else request.seed % (2**32 - 1),  # llama.cpp's range
+            "temperature": request.temperature,
+            "user": request.call_id or None,
+            "tools": tools or None,
+            "tool_choice": "required" if tools and request.tool_choice != "auto" else None,
+        }
+        extra = {name: value for name, value in self._extra.items() if name not in LIMIT_FIELDS}
+        body = {"stream_options": {"include_usage": True}} | extra | {k: v for k, v in ours.items() if v is not None}
+        return {name: value for name, value in body.items() if self._extra.get(name, value) is not None}
+
+    async def _complete(
+        self, completion: Completion, body: dict[str, Any], timeout_s: float
+    ) -> AsyncGenerator[str, None]:
+        """Only a token puts off the deadline. Keep-alive comments and empty chunks do not."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + timeout_s
+        with self._failures_named(timeout_s):
+            async with asyncio.timeout_at(deadline):
+                chunks = await self._post(body, deadline)
+            chunks.response.stream = received = Received(chunks.response.stream)
+            async with chunks:
+                while not completion.over_limit:
+                    async with asyncio.timeout_at(deadline):
+                        chunk = await anext(chunks, received)
+                    if chunk is received:
+                        break
+                    tokens = completion.tokens
+                    if text := completion.take(chunk):
+                        yield text
+                    if completion.tokens > tokens:
+                        deadline = loop.time() + timeout_s
+        if not (completion.finish_reason or completion.over_limit or received.done):
+            raise ServerFailure("hung up in the middle of its answer")
+        if text := completion.thoughts.finish(completion.truncated):
+            completion.spoken += 1
+            yield text
+        self._is_ollama |= completion.from_ollama
+        self._reasons |= completion.reasoned
+        if not completion.truncated:
+            self._starts_in_thought = completion.began_in_thought
+
+    async def _post(self, body: dict[str, Any], deadline: float) -> openai.AsyncStream[object]:
+        """Waits as `Retry-After` asks, for all calls, or fails at once if the deadline would pass meanwhile."""
+        loop, reconnected = asyncio.get_running_loop(), False
+        while self._busy_until < deadline:
+            await asyncio.sleep(max(0, self._busy_until - loop.time()))
+            try:
+                return await self._client.post(
+                    "/chat/completions",
+                    body=body,
+                    options=self._options,
+                    cast_to=object,
+                    stream=True,
+                    stream_cls=openai.AsyncStream[object],
+                )
+            except openai.APIConnectionError:  # the server may have closed a kept connection just as we used it
+                if reconnected:
+                    raise
+                reconnected = True
+            except openai.APIStatusError as error:
+                if error.status_code not in (429, 503) or (wait_s := _retry_after(error.response.headers)) is None:
+                    raise
+                self._busy_until, self._busy_status = loop.time() + wait_s, error.status_code
+        left_s = self._busy_until - loop.time()
+        raise ServerFailure(f"answered with status {self._busy_status}, and asked us to wait {left_s:.0f} s")
+
+    @contextlib.contextmanager
+    def _failures_named(self, timeout_s: float) -> Iterator[None]:
+        try:
+            yield
+        except TimeoutError:
+            if self._is_ollama and self._warming and self._warming.done():  # it unloads a model that has been idle
+                self._warming = asyncio.create_task(self._warm_up())
+            raise ServerFailure(f"sent nothing for {timeout_s:g} s") from None
+        except openai.APIStatusError as error:
+            status = error.status_code
+            raise ServerFailure(f"answered with status {status}", status, self._detail(error)) from None
+        except (openai.APIConnectionError, httpx2.HTTPError) as error:
+            cause = type(error.__cause__ or error).__name__
+            raise ServerFailure(f"could not be reached, or hung up ({cause})") from None
+        except openai.APIError as error:  # vLLM reports a late failure as an event, after status 200
+            raise ServerFailure("failed in the middle of its answer", detail=self._detail(error)) from None
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise ServerFailure("sent something that is not a chat completion") from None
+
+    def _detail(self, error: openai.APIError) -> str:
+        said = error.message.replace(self._api_key, "***") if self._api_key else error.message
+        return " ".join(said.split())[:500]
+
+    async def _warm_up(self) -> ServerFailure | None:
+        """Have the server load the model, and find out whether it takes tools and whether it reasons."""
+        try:
+            *others, last = [self._model] if self._model else await self._listed_models()
+            for model in others:
+                try:
+                    await self._try_model(model)
+                    return None
+                except ServerFailure as failure:
+                    if failure.status not in (400, 404):  # which an embedding model gives
+                        raise
+            await self._try_model(last)
+        except ServerFailure as failure:
+            advice = "Check the llm_ options. Answers will fail until it works."
+            log.warning("%s %s %s", failure.message, advice, failure.detail)
+            return failure
+        return None
+
+    async def _listed_models(self) -> list[str]:
+        with self._failures_named(self._timeout_s):
+            names = [str(model["id"]) for model in (await self._get("/models"))["data"] or ()]
+        if not names:
+            raise ServerFailure("has no models")
+        return sorted(names, key=lambda name: "embed" in name.lower())[:MAX_MODELS]
+
+    async def _try_model(self, model: str) -> None:
+        try:
+            completion = await self._ask(model, [{"type": "function", "function": WARM_UP_TOOL}])
+            self.supports_tools = not completion.from_llama_cpp or await self._template_takes_tools(model)
+        except ServerFailure as failure:
+            # Ollama and vLLM refuse tools with 400. llama.cpp without --jinja does so with 500.
+            if failure.status not in (400, 422) and not (failure.status >= 500 and "tool" in failure.detail):
+                raise
+            await self._ask(model, [])
+            self.supports_tools = False
+            log.info("The chat server takes no tools for %s. It said: %s", model, failure.detail)
+        self._model = model
+
+    async def _ask(self, model: str, tools: list[dict[str, Any]]) -> Completion:
+        request = ChatRequest(WARM_UP)
+        completion, body = self._completion(request), self._body(model, request, tools)
+        async for _ in self._complete(completion, body, max(LOAD_TIMEOUT_S, self._timeout_s)):
+            pass
+        return completion
+
+    async def _template_takes_tools(self, model: str) -> bool:
+        """llama.cpp accepts tools even when the model's template drops them, but it says so on a page of its own."""
+        url = self._client.base_url.join("../props").copy_set_param("model", model)
+        try:
+            with self._failures_named(self._timeout_s):
+                return bool((await self._get(str(url)))["chat_template_caps"]["supports_tools"])
+        except ServerFailure:  # an older release, or a proxy that hides the page
+            return True
+
+    async def _get(self, path: str) -> Any:
+        async with asyncio.timeout(self._timeout_s):
+            return await self._client.get(path, cast_to=object, options=self._options)
+
+
+class Received(httpx2.AsyncByteStream):
+    """An answer's bytes on their way to the SDK, which neither bounds them nor tells `[DONE]` from a cut stream."""
+
+    def __init__(self, source: Any) -> None:
+        self._source, self._count, self._tail = source, 0, b""
+
+    @property
+    def done(self) -> bool:
+        return b"[DONE]" in self._tail
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for data in self._source:
+            self._count, self._tail = self._count + len(data), (self._tail + data)[-32:]
+            if self._count > MAX_BYTES:
+                raise ValueError("an endless answer")
+            yield data
+
+    async def aclose(self) -> None:
+        await self._source.aclose()
+
+
+def _retry_after(headers: httpx2.Headers) -> float | None:
+    """The header holds seconds or a date."""
+    value = headers.get("retry-after", "")
+    try:
+        seconds = float(value) if value[:1].isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
+    except ValueError:
+        return None
+    return min(max(seconds, 0.25), MAX_RETRY_AFTER_S)  # "0" must not become a flood

@@ -1,0 +1,210 @@
+"""A server with OpenAI's `/v1/audio/speech`, such as Kokoro-FastAPI, speaches or vLLM-Omni, as the speaker."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import threading
+import time
+from collections.abc import Coroutine, Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+from duplex.backends.tts.base import TextToSpeech
+from duplex.backends.tts.job import Clause, SynthesisJob
+from duplex.backends.tts.wav import WavDecoder
+from duplex.errors import DuplexError
+from duplex.frames import SAMPLE_RATE
+from duplex.options import EngineOptions
+
+MAX_SESSIONS = 256
+TIMEOUT_S = 8.0  # for a clause's first audio, and between its parts
+FIRST_TIMEOUT_S = 60.0  # a server may load its model on the first request
+MAX_ACCEPTED = 256  # voices that the server does not list, and has been found to take
+OPENAI_VOICES = (
+    "alloy",
+    "ash",
+    "ballad",
+    "cedar",
+    "coral",
+    "echo",
+    "fable",
+    "marin",
+    "nova",
+    "onyx",
+    "sage",
+    "shimmer",
+    "verse",
+)
+# A Kokoro voice's first letter is its language: af_heart, ef_dora.
+KOKORO_LANGUAGES = dict(zip("abefhijpz", ("en", "en", "es", "fr", "hi", "it", "ja", "pt", "zh"), strict=True))
+ADVICE = {
+    400: "Check tts_model, the voice and the speed.",
+    401: "Check tts_api_key.",
+    403: "Check tts_api_key.",
+    404: "Check tts_url and tts_model.",
+    422: "Check tts_model, the voice and the speed.",
+}
+
+log = logging.getLogger("duplex")
+
+
+class ServerFailure(DuplexError):
+    def __init__(self, what: str, status: int | None = None, is_down: bool = False) -> None:
+        super().__init__("speech_failed", f"The speech server {what}. {ADVICE.get(status or 0, '')}".strip())
+        self.status, self.is_down = status, is_down
+
+
+class RemoteSpeaker(TextToSpeech):
+    """Requests run on an event loop of its own, since the worker that makes them has none."""
+
+    def __init__(self, url: str, options: EngineOptions) -> None:
+        super().__init__(options.max_sessions or MAX_SESSIONS)
+        try:
+            import openai
+        except ImportError:
+            raise DuplexError("missing_dependency", "tts_url needs openai, from the cascade extra.") from None
+        url = url.rstrip("/").removesuffix("/audio/speech")
+        base_url = url if urlsplit(url).path else f"{url}/v1"
+        # Given no key, the SDK would send OPENAI_API_KEY, which is not for this server.
+        self._client = openai.AsyncOpenAI(base_url=base_url, api_key=options.tts_api_key or "none", max_retries=1)
+        self._model = options.tts_model or ""
+        self._accepted: set[str] = set()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="duplex-speech", daemon=True)
+        self._thread.start()
+        try:
+            self.prepare(None, None)
+        except BaseException as error:
+            if not (isinstance(error, ServerFailure) and error.is_down):
+                self.close()
+                raise
+            log.warning("%s Calls are refused until it is up.", error.message)
+
+    def prepare(self, prompt: str | None, voice: str | bytes | None) -> str:
+        """A name that the server does not list is tried on it: Kokoro, for one, takes blends such as "a+b"."""
+        if not self.info.voices:
+            self._wait_for(self._connect())
+        name = voice or self.info.voices[0]
+        if not isinstance(name, str) or len(name) > 200:
+            raise self._unknown_voice(name)
+        if name not in self.info.voices and name not in self._accepted:
+            try:
+                self._wait_for(self._speak(SynthesisJob(Clause("Ready.", name)), TIMEOUT_S))
+            except ServerFailure as error:
+                raise self._unknown_voice(name) if error.status in (400, 404, 422) else error from None
+            if len(self._accepted) < MAX_ACCEPTED:
+                self._accepted.add(name)
+        return name
+
+    def _wait_for(self, work: Coroutine[Any, Any, None]) -> None:
+        asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    async def _connect(self) -> None:
+        """Learn the model and its voices. Then say a word, which shows up a wrong setting and warms the server."""
+        models = await self._list("models", "data")
+        if not self._model:
+            speaking = [each for each in models if each.get("task") == "text-to-speech" or "tts" in each["id"].lower()]
+            self._model = next((each["id"] for each in speaking or models), "tts-1")
+        own = next((each.get("voices") for each in models if each["id"] == self._model), None)  # as in speaches
+        voices = _entries(own) or await self._list("audio/voices", "voices") or _entries(list(OPENAI_VOICES))
+        languages = {voice["id"]: _language_of(voice) for voice in voices}
+        names = sorted(languages, key=lambda name: languages[name] != "en")  # the first is the default
+        await self._speak(SynthesisJob(Clause("Ready.", names[0])), FIRST_TIMEOUT_S)
+        self._languages.update({name: language for name, language in languages.items() if language})
+        self._offer(names)
+
+    async def _list(self, path: str, field: str) -> list[dict[str, Any]]:
+        """Nothing, if the server has no such list."""
+        try:
+            with _explained(TIMEOUT_S):
+                async with asyncio.timeout(TIMEOUT_S):
+                    body = await self._client.get(path, cast_to=object)
+        except ServerFailure as error:
+            if error.is_down:
+                raise
+            return []
+        return _entries(body.get(field) if isinstance(body, dict) else body)
+
+    def _start(self, job: SynthesisJob) -> None:
+        request = asyncio.run_coroutine_threadsafe(self._fill(job), self._loop)
+        job.add_done_callback(lambda job: job.cancelled() and request.cancel())  # which closes its connection
+
+    async def _fill(self, job: SynthesisJob) -> None:
+        await asyncio.sleep(max(0, job.held_until - time.monotonic()))
+        job.begun = True
+        try:
+            await self._speak(job, TIMEOUT_S)
+        except Exception as error:
+            job.finish(error)
+
+    async def _speak(self, job: SynthesisJob, timeout_s: float) -> None:
+        """It asks for WAV, whose header gives the rate. Raw PCM would be played at the wrong pitch without a word."""
+        clause, decoder, clock = job.clause, WavDecoder(), self._loop.time
+        most_s = 10 + 3 * job.expected_length / SAMPLE_RATE
+        # vLLM-Omni streams only when asked to, and refuses to at any other speed.
+        extra: dict[str, Any] = {"stream_format": "audio"} if clause.speed == 1 else {"speed": clause.speed}
+        request = self._client.audio.speech.with_streaming_response.create(
+            model=self._model, voice=str(clause.voice), input=clause.text, response_format="wav", **extra
+        )
+        with _explained(timeout_s):
+            deadline = clock() + timeout_s
+            async with asyncio.timeout_at(deadline) as timeout, request as response:
+                async for data in response.iter_bytes():
+                    job.add(decoder.push(data))
+                    if decoder.seconds > most_s:
+                        raise ServerFailure(f"sent over {most_s:.0f} s of audio for one clause")
+                    # Only audio earns more time, so a trickle of bytes cannot keep a request alive.
+                    timeout.reschedule(min(clock() + timeout_s, deadline + 2 * decoder.seconds))
+        if not decoder.seconds:
+            raise ServerFailure("sent no audio")
+        job.add(decoder.flush())
+        job.finish()
+
+    def close(self) -> None:
+        if not self._loop.is_closed():
+            self._wait_for(self._hang_up())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    async def _hang_up(self) -> None:
+        requests = asyncio.all_tasks() - {asyncio.current_task()}
+        for request in requests:
+            request.cancel()
+        await asyncio.gather(*requests, return_exceptions=True)
+        await self._client.close()
+        await self._loop.shutdown_asyncgens()
+
+
+@contextlib.contextmanager
+def _explained(timeout_s: float) -> Iterator[None]:
+    import openai
+
+    try:
+        yield
+    except ServerFailure:
+        raise
+    except TimeoutError:
+        raise ServerFailure(f"took over {timeout_s:g} s to answer or to go on", is_down=True) from None
+    except openai.APIStatusError as error:  # the body is left out: it may quote a key, and callers see this
+        status = error.status_code
+        raise ServerFailure(f"answered with status {status}", status, is_down=status in (502, 503, 504)) from None
+    except ValueError as error:
+        raise ServerFailure(f"sent {error}") from None
+    except Exception as error:  # once a body has begun, the SDK lets its HTTP library's own errors through
+        kind = type(error.__cause__ or error).__name__
+        raise ServerFailure(f"could not be reached, or hung up ({kind})", is_down=True) from None
+
+
+def _entries(listed: object) -> list[dict[str, Any]]:
+    """Servers list plain names, or objects with an `id` or a `name`."""
+    entries = [each if isinstance(each, dict) else {"id": each} for each in listed] if isinstance(listed, list) else []
+    named = [each | {"id": each.get("id") or each.get("name")} for each in entries]
+    return [each for each in named if isinstance(each["id"], str)]
+
+
+def _language_of(voice: dict[str, Any]) -> str | None:
+    if isinstance(stated := voice.get("language"), str) and (code := re.match(r"([a-z]{2})(?:[-_]|$)", stated.lower())):
+        return code[1]
+    return KOKORO_LANGUAGES.get(voice["id"][0]) if re.fullmatch("[a-z][fm]_[a-z0-9]+", voice["id"]) else None

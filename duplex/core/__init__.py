@@ -1,0 +1,1 @@
+"""One device: the scheduler, the model, and the loop between them."""

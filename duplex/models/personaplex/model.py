@@ -1,0 +1,297 @@
+"""PersonaPlex behind the model interface: moves calls' data to the device and back."""
+
+import contextlib
+import dataclasses
+import importlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from duplex.cache.pages import PAGE
+from duplex.errors import DuplexError
+from duplex.frames import FRAME_SAMPLES, SILENT_FRAME, Pcm, Tokens, level
+from duplex.kernels.ops import layout_invariant
+from duplex.models.base import ModelInfo, Output, PagedModel, Row, Span
+from duplex.models.personaplex.attention import Placement
+from duplex.models.personaplex.lora import Routing
+from duplex.models.personaplex.mimi import CodecState, Cursor
+from duplex.models.personaplex.network import MAX_ENCODE_FRAMES, Memory, Network
+from duplex.models.personaplex.packed import PackedCursor, Segment, in_batches
+from duplex.models.personaplex.runner import HostInputs, Runner
+from duplex.models.personaplex.stream import PersonaPlexStream, uniforms
+from duplex.models.personaplex.text import Tokenizer
+from duplex.models.personaplex.voices import Loader, Voices
+from duplex.options import SessionOptions
+from duplex.prefill.persona import NO_PERSONA, NO_VOICE, Persona, build_persona, wrap_prompt
+from duplex.scheduler.job import Capacity, Move
+from duplex.system.share import pause_thread
+
+# The assistant role that PersonaPlex was trained on.
+DEFAULT_PROMPT = "You are a wise and friendly teacher. Answer questions or provide advice in a clear and engaging way."
+DEFAULT_VOICE = "NATF2"
+CUDA_FAILURES = ("CUDA error", "Triton Error [CUDA]")  # cuBLAS and Triton raise a plain RuntimeError
+# A decoder with no history opens with a tick (-38 dBFS in the published one), even when its first frame is silence.
+# A first frame whose level is below this holds nothing else.
+TICK_LEVEL = 0.002
+CHUNK = PAGE  # with `batch_invariant`, the frames that are encoded or prefilled at a time
+
+
+class PersonaPlex(PagedModel[PersonaPlexStream]):
+    step_bytes: int  # the size of the weights that one step reads
+    page_bytes: int
+    fixed_batch: int | None = None  # with `batch_invariant`, the rows in every launch of a step
+
+    def __init__(
+        self,
+        name: str,
+        network: Network,
+        memory: Memory,
+        runner: Runner,
+        capacity: Capacity,
+        tokenizer: Tokenizer,
+        voices: dict[str, Loader],
+        pin: bool,
+    ) -> None:
+        self.network, self.memory, self.runner, self.capacity = network, memory, runner, capacity
+        self.tokenizer, self._pin = tokenizer, pin
+        self._voices = Voices(voices, network.geometry, self.encode_clip)
+        self._encoding_clip = threading.Lock()
+        on_gpu = network.device.type == "cuda"
+        self._clip_stream = torch.cuda.Stream(network.device) if on_gpu else None
+        self._copy_stream = torch.cuda.Stream(network.device) if on_gpu else None
+        takes_persona = network.geometry.takes_persona
+        self.info = ModelInfo(
+            name,
+            str(network.device),
+            voices=self._voices.names,
+            takes_prompt=takes_persona,
+            takes_clips=takes_persona,
+            adapters=network.adapters.names,
+            has_codes=True,
+            silence_ms=network.geometry.silence_ms,
+        )
+
+    def make_invariant(self) -> None:
+        """From here on, no shape that a call's numbers pass through depends on other calls. Measure costs after this.
+
+        A GPU pads every step to its largest batch, which costs little. A CPU steps each call by itself: it would pay
+        in full for padding, and its threads split a batch in places that change the rounding of a row.
+        """
+        self.fixed_batch = self.capacity.sessions if self.network.device.type == "cuda" else 1
+        self.runner.ops = layout_invariant(self.runner.ops)
+        self.info = dataclasses.replace(self.info, batch_invariant=True)
+
+    def prepare(self, prompt: str | None, voice: str | bytes | None) -> Persona:
+        geometry, names = self.network.geometry, self._voices.names
+        if not geometry.takes_persona:
+            if voice:
+                raise DuplexError("unknown_voice", f"{self.info.name} has one fixed voice. Leave the voice out.")
+            return NO_PERSONA
+        if not voice and names:
+            voice = DEFAULT_VOICE if DEFAULT_VOICE in names else names[0]
+        ids = self.tokenizer.encode(wrap_prompt(DEFAULT_PROMPT if prompt is None else prompt))
+        persona = build_persona(self._voices.get(voice) if voice else NO_VOICE, ids)
+
+        context = geometry.temporal.context
+        most = context - context // 4  # a pinned persona must leave room for the conversation
+        if self._pin and len(persona.frames) > most:
+            words = -(-(len(persona.frames) - most) * len((prompt or DEFAULT_PROMPT).split()) // max(1, len(ids)))
+            raise DuplexError(
+                "prompt_too_long",
+                f"The prompt and the voice are too long for this model. Shorten the prompt by about {words} words, "
+                "or use a shorter voice clip.",
+            )
+        return persona
+
+    def warm_up(self) -> None:
+        if self.info.takes_clips:
+            importlib.import_module("pyloudnorm")  # and SciPy with it, which takes a second
+
+    def open(self, persona: Persona, options: SessionOptions, slot: int) -> PersonaPlexStream:
+        self.info.require_adapter(options.lora)
+        adapter = 1 + self.info.adapters.index(options.lora) if options.lora else 0
+        return PersonaPlexStream(persona, options, slot, self.network.geometry, self.tokenizer, self._pin, adapter)
+
+    def step(self, rows: Sequence[Row[PersonaPlexStream]]) -> list[Output | Exception]:
+        return self.start_step(rows)()
+
+    @torch.inference_mode()
+    def start_step(self, rows: Sequence[Row[PersonaPlexStream]]) -> Callable[[], list[Output | Exception]]:
+        # With no persona there is no frame before the first input, so such a call opens with silence.
+        live = [row for row in rows if row.pcm is not None or not row.stream.tape.at_first_frame]
+        size = self.fixed_batch or max(1, len(live))
+        with self.on_device():
+            waits = [self._launch(live[start : start + size], size) for start in range(0, len(live), size)]
+
+        def finish() -> list[Output | Exception]:
+            outputs = {}
+            for row, result in zip(live, (result for wait in waits for result in wait()), strict=True):
+                if row.stream.decoded == 0 and level(result[:FRAME_SAMPLES]) < TICK_LEVEL:
+                    result[:FRAME_SAMPLES] = 0
+                outputs[row.stream] = row.stream.finish(row, result)
+            return [outputs.get(row.stream) or Output(SILENT_FRAME.copy()) for row in rows]
+
+        return finish
+
+    def _launch(self, rows: Sequence[Row[PersonaPlexStream]], size: int) -> Callable[[], Pcm]:
+        def fill(inputs: HostInputs) -> None:
+            for i, row in enumerate(rows):
+                row.stream.fill(inputs, i, row)
+            seeds, frames = [row.stream.seed for row in rows], [row.stream.tape.elapsed for row in rows]
+            inputs.uniform[:, : len(rows)] = uniforms(seeds, frames)
+
+        wait = self.runner.launch(size, fill)
+        return lambda: wait()[: len(rows)]
+
+    @torch.inference_mode()
+    def encode(self, heard: Sequence[tuple[PersonaPlexStream, Pcm]]) -> None:
+        """One pass, unless there are more frames than the memory budget has activations for."""
+        for together in [[each] for each in heard] if self.fixed_batch else [heard]:
+            for batch in in_batches(together, self.most_to_encode):
+                self._encode(batch)
+
+    @property
+    def most_to_encode(self) -> int:
+        """Frames in one pass."""
+        return CHUNK if self.fixed_batch else self.capacity.sessions * MAX_ENCODE_FRAMES
+
+    def encode_segments(self, state: CodecState, segments: Sequence[Segment], pcm: Pcm) -> Tokens:
+        """The segments' audio, end to end -> [frames, 8]"""
+        with self.on_device():
+            cursor = PackedCursor(state, segments)
+            frames = self._upload(pcm.reshape(-1, FRAME_SAMPLES)[cursor.order])
+            codes: Tokens = self.network.mimi.encode(self.runner.ops, frames, cursor)[:, 0].cpu().numpy()[cursor.rows]
+            return codes
+
+    def _encode(self, heard: Sequence[tuple[PersonaPlexStream, Pcm]]) -> None:
+        segments = [Segment(stream.slot, stream.encoded, len(pcm) // FRAME_SAMPLES) for stream, pcm in heard]
+        codes = self.encode_segments(self.memory.encoder, segments, np.concatenate([pcm for _, pcm in heard]))
+        ends = np.cumsum([segment.frames for segment in segments])
+        for (stream, _), own in zip(heard, np.split(codes, ends[:-1]), strict=True):
+            stream.tape.add_user_codes(own)
+            stream.encoded += len(own)
+            stream.decoded = 0  # start the decoder afresh, or the next reply would open with the end of the last one
+
+    @torch.inference_mode()
+    def prefill(self, spans: Sequence[Span[PersonaPlexStream]]) -> None:
+        for together in self.passes(spans):
+            self._prefill(together)
+
+    def passes(self, spans: Sequence[Span[PersonaPlexStream]]) -> Iterator[Sequence[Span[PersonaPlexStream]]]:
+        """The spans in one pass, or with `batch_invariant` a pass for each page of each. Run each before the next.
+
+        A shared page then has the same bits whichever call wrote it.
+        """
+        if not self.fixed_batch:
+            yield spans
+            return
+        for span in spans:
+            table, end = span.table, span.table.length + span.count
+            while table.length < end:
+                yield [Span(span.stream, table, min(CHUNK - table.length % CHUNK, end - table.length))]
+
+    def _prefill(self, spans: Sequence[Span[PersonaPlexStream]]) -> None:
+        with self.on_device():
+            self.network.prefill(self.runner.ops, self.memory, *self._read(spans))
+            self._wait()
+
+    @torch.inference_mode()
+    def teacher_force(self, span: Span[PersonaPlexStream], following: Tokens) -> list[Tensor]:
+        """Prefill one span, and return what `Network.teacher_force` does."""
+        with self.on_device():
+            return self.network.teacher_force(
+                self.runner.ops, self.memory, *self._read([span]), self._upload(following)
+            )
+
+    def _read(
+        self, spans: Sequence[Span[PersonaPlexStream]]
+    ) -> tuple[Tensor, Placement, list[tuple[int, Tensor]], Routing]:
+        """Take the spans' frames off their tapes and onto their tables, as the inputs of one pass."""
+        embedded, start = [], 0
+        for span in spans:
+            embeddings, position = span.stream.persona.embeddings, span.table.length
+            if embeddings is not None and position < len(embeddings):
+                embedded.append((start, embeddings[position : position + span.count].to(self.network.device)))
+            start += span.count
+        columns = self._upload(np.concatenate([span.stream.tape.read(span.count) for span in spans]))
+        place = self.place(spans)
+        for span in spans:
+            span.table.length += span.count
+        return columns, place, embedded, self.route(spans)
+
+    def place(self, spans: Sequence[Span[PersonaPlexStream]]) -> Placement:
+        """Where packed spans go in the cache."""
+        tables = np.zeros((len(spans), max(len(span.table.pages) for span in spans)), np.int64)
+        descriptions, start = [], 0
+        for row, span in zip(tables, spans, strict=True):
+            row[: len(span.table.pages)] = span.table.pages
+            descriptions.append([start, span.count, span.table.length, span.table.pinned, span.table.skipped])
+            start += span.count
+        positions = np.concatenate([span.table.length + np.arange(span.count) for span in spans])
+        slots = np.concatenate([span.table.slots(span.count) for span in spans])
+        arrays = map(self._upload, (positions, slots, tables, descriptions))
+        # Even the shortest span takes the prefill kernel: any other would be compiled in the middle of a call.
+        longest = max(PAGE, *(span.count for span in spans))
+        return Placement(next(arrays), next(arrays), next(arrays), next(arrays), longest)
+
+    def route(self, spans: Sequence[Span[PersonaPlexStream]]) -> Routing:
+        """Which adapter each token of packed spans takes."""
+        adapters = np.repeat([span.stream.adapter for span in spans], [span.count for span in spans])
+        return self.network.adapters.route(self._upload(adapters))
+
+    def start_moves(self, moves: Sequence[Move]) -> None:
+        # The device is idle here, so the copies have no earlier work to wait for.
+        if self._copy_stream:
+            with self.on_device(), torch.cuda.stream(self._copy_stream):
+                self._copy(moves)
+        else:
+            self._copy(moves)
+
+    def finish_moves(self) -> None:
+        if self._copy_stream:
+            self._copy_stream.synchronize()
+
+    @torch.inference_mode()
+    def _copy(self, moves: Sequence[Move]) -> None:
+        for move in moves:
+            copy = self.memory.cache.park if move.to_host else self.memory.cache.restore
+            copy(self.runner.ops, move.page, move.host_page)
+
+    @torch.inference_mode()
+    def encode_clip(self, pcm: Pcm) -> Tokens:
+        """Whole frames of audio to codes, on a state and a CUDA stream that no call uses.
+
+        A clip goes a few frames at a time, since all 40 s at once would take 1.5 GB of activations. Clips take turns.
+        """
+        mimi, codes = self.network.mimi, []
+        with self.on_device(), torch.cuda.stream(self._clip_stream) if self._clip_stream else contextlib.nullcontext():
+            state = mimi.state(mimi.encoder, slots=1, max_frames=MAX_ENCODE_FRAMES)
+            for index, chunk in enumerate(self._upload(pcm[None]).split(MAX_ENCODE_FRAMES * FRAME_SAMPLES, 1)):
+                cursor = Cursor(state, self._upload([0]), self._upload([index * MAX_ENCODE_FRAMES]))
+                pause_thread()
+                with self._encoding_clip:
+                    codes.append(mimi.encode(self.runner.ops, chunk, cursor)[0])
+            return torch.cat(codes).cpu().numpy()
+
+    def is_fatal(self, error: Exception) -> bool:
+        """Whether the CUDA context is dead, so that every later launch in this process would fail too."""
+        if isinstance(error, torch.OutOfMemoryError):
+            return False
+        from_cuda = isinstance(error, RuntimeError) and any(sign in str(error) for sign in CUDA_FAILURES)
+        return from_cuda or isinstance(error, torch.AcceleratorError)
+
+    def on_device(self) -> contextlib.AbstractContextManager[object]:
+        """Triton and graphs launch on the thread's current GPU, which need not be ours."""
+        device = self.network.device
+        return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+    def _upload(self, data: object) -> Tensor:
+        return torch.as_tensor(data, device=self.network.device)
+
+    def _wait(self) -> None:
+        """The scheduler times what it runs, so queued work must not spill into the next step's time."""
+        if self.network.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()

@@ -1,0 +1,173 @@
+"""One call's state on the host, and its row in a step."""
+
+import secrets
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from duplex.cache.pages import PAGE
+from duplex.events import Codes, ErrorEvent
+from duplex.frames import FRAME_SAMPLES, SILENT_FRAME, Tokens, level
+from duplex.models.base import Directive, Output, Row, Stream
+from duplex.models.personaplex.geometry import Geometry
+from duplex.models.personaplex.network import ANY_WORD
+from duplex.models.personaplex.runner import HostInputs
+from duplex.models.personaplex.text import ForcedText, PieceJoiner, SoundCheck, Tokenizer
+from duplex.options import SessionOptions
+from duplex.prefill.columns import AGENT, CARD, CODES, EPAD, PAD, SILENCE, TEXT, USER, initial_frame
+from duplex.prefill.persona import Persona, keys_for_adapter
+from duplex.prefill.tape import Tape
+
+
+def uniforms(seeds: Sequence[int], frames: Sequence[int]) -> NDArray[np.float32]:
+    """[9, rows] draws in [0, 1) that depend only on seed, frame and stream (the SplitMix64 hash, twice)."""
+
+    def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        x = x + np.uint64(0x9E3779B97F4A7C15)
+        x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        return x ^ (x >> np.uint64(31))
+
+    counters = np.array(frames, np.uint64) * np.uint64(16) + np.arange(1 + CODES, dtype=np.uint64)[:, None]
+    bits = mix(mix(np.array(seeds, np.uint64)) ^ counters) >> np.uint64(41)
+    return (bits / 2**23).astype(np.float32)
+
+
+def _speech_failure(unsayable: str, unvoiced: str) -> ErrorEvent | None:
+    if not (unsayable or unvoiced):
+        return None
+    faults = {"has no tokens for": unsayable, "made no sound for": unvoiced}
+    told = " and ".join(f"{fault} {text.strip()[:200]!r}" for fault, text in faults.items() if text)
+    return ErrorEvent(code="speech_failed", message=f"The model {told}, so the caller did not hear that.")
+
+
+class PersonaPlexStream(Stream):
+    def __init__(
+        self,
+        persona: Persona,
+        options: SessionOptions,
+        slot: int,
+        geometry: Geometry,
+        tokenizer: Tokenizer,
+        pin: bool,
+        adapter: int,
+    ) -> None:
+        self.slot, self.adapter = slot, adapter
+        self.encoded = self.decoded = 0  # frames that each direction of the codec has been through
+        self.seed = secrets.randbits(64) if options.seed is None else options.seed
+        hold = options.mode == "turn"
+        self._takes_turns = hold
+        self._context, self._pin = geometry.temporal.context, pin
+        self.tape = Tape(persona, initial_frame(geometry.text_card), self._context, hold)
+        self._adopt(persona)
+
+        self._tokenizer, self._joiner, self._script = tokenizer, PieceJoiner(), ForcedText(tokenizer, options)
+        self._options = options
+        self._written: str | None = None  # what the pending frame's token stands for, if it is the script's
+        self._started = False  # that token is a forced start's EPAD
+        self._forced = False  # it is the script's, or follows a forced start
+        self._sound = SoundCheck()
+        self._temperature = (0, 0) if options.greedy else (options.text_temperature, options.audio_temperature)
+        self._top_k = (
+            min(options.text_top_k or geometry.text_card, geometry.text_card),
+            min(options.audio_top_k or CARD, CARD),
+        )
+
+    def _adopt(self, persona: Persona) -> None:
+        self.persona = persona
+        self.pinned = len(persona.frames) if self._pin else 0
+        # Later pages may slide away in the middle of a prefill.
+        self.prefix_keys: Sequence[bytes] = keys_for_adapter(
+            persona.prefix_keys[: self._context // PAGE - 1], self.adapter
+        )
+
+    @property
+    def to_prefill(self) -> int:
+        return self.tape.to_prefill
+
+    @property
+    def to_say(self) -> int:
+        # The pending frame's word is yet to be output, so the turn must not end before the next step.
+        return len(self._script) + (self._written is not None and self.tape.pending[TEXT].item() not in (EPAD, PAD))
+
+    @property
+    def needs_text(self) -> bool:
+        return self._script.is_dry
+
+    def skip(self, count: int) -> None:
+        self.tape.read(count)
+
+    def configure(self, options: SessionOptions) -> None:
+        self._options = options
+        self._script.reader.configure(options)
+
+    def say(self, text: str, final: bool) -> None:
+        self._script.add(text, final)
+
+    def stop(self) -> None:
+        self._script, self._written = ForcedText(self._tokenizer, self._options), None
+        self._started, self._forced, self._sound = False, False, SoundCheck()
+        self.tape.hold_pending()
+        if self._takes_turns:  # the next reply must not open with the end of this one
+            self.decoded = 0
+
+    def restart(self, persona: Persona, forget: int) -> None:
+        self.tape.restart(persona, forget)
+        if forget:  # the encoder cannot be wound back, and would carry those frames into the next codes
+            self.encoded = 0
+        self._adopt(persona)
+
+    def fill(self, inputs: HostInputs, i: int, row: "Row[PersonaPlexStream]") -> None:
+        table = row.table
+        inputs.column[i] = self.tape.column()
+        inputs.slots[i] = table.pages[table.length // PAGE - table.skipped] * PAGE + table.length % PAGE
+        inputs.spans[i, 2:] = table.length, table.pinned, table.skipped
+        inputs.tables[i, : len(table.pages)] = table.pages
+        inputs.adapter[i] = self.adapter
+        inputs.temperature[:, i], inputs.top_k[:, i] = self._temperature, self._top_k
+        if row.pcm is not None:
+            inputs.pcm[i] = row.pcm
+            inputs.codec[:2, i] = self.slot, self.encoded
+        if not self.tape.at_first_frame:
+            inputs.codec[2:, i] = self.slot, self.decoded
+
+        # The delayed codes belong to the pending frame, and the directive to the one after it.
+        inputs.forced[i, 2:] = self.tape.pending[2 : 1 + CODES]
+        if row.directive is Directive.HOLD:
+            inputs.forced[i, :2] = PAD, SILENCE[0]
+        elif row.directive is Directive.START:
+            inputs.forced[i, TEXT] = EPAD
+        elif row.directive is Directive.SAY:
+            inputs.forced[i, TEXT], inputs.word[i] = self._script.controls()
+        elif self._started:  # PAD feeds on itself, and a model that has long been held may go straight back to it
+            inputs.word[i] = ANY_WORD
+
+    def finish(self, row: "Row[PersonaPlexStream]", packed: NDArray[np.float32]) -> Output | Exception:
+        if not np.isfinite(packed).all():
+            return FloatingPointError("the model produced numbers that are not finite")
+        tokens = packed[FRAME_SAMPLES:].astype(np.int64)
+        audible = not self.tape.at_first_frame
+        frame = self.tape.complete(tokens[: 1 + CODES], tokens[1 + CODES :], row.directive is Directive.HOLD)
+        written, forced = self._written, self._forced
+        self._forced, self._started = self._started or row.directive is Directive.SAY, row.directive is Directive.START
+        self._written = self._script.advance(int(tokens[TEXT])) if row.directive is Directive.SAY else None
+        row.table.length += 1
+        self.encoded += row.pcm is not None
+        self.decoded += audible
+        if not audible:  # the frame holds start-of-sequence tokens, so its codes are those of the silence in its place
+            return Output(SILENT_FRAME.copy(), codes=self._codes(np.array([PAD, *SILENCE, *tokens[1 + CODES :]])))
+        piece = self._tokenizer.piece(int(frame[TEXT]))
+        text = self._joiner.text(piece) if written is None else written
+        pcm = packed[:FRAME_SAMPLES].copy()
+        if row.directive is Directive.HOLD:
+            self._sound = SoundCheck()
+        unvoiced = self._sound.unvoiced(text, forced, level(pcm))
+        error = _speech_failure(self._script.left_out(), "".join(unvoiced))
+        return Output(pcm, text, piece, error=error, withdrawn=len(unvoiced), codes=self._codes(frame))
+
+    def _codes(self, frame: Tokens) -> Codes | None:
+        if not self._options.codes:
+            return None
+        tokens = tuple(frame.tolist())
+        return Codes(tokens[TEXT], tokens[AGENT], tokens[USER])

@@ -1,0 +1,61 @@
+"""Chooses the model that a name stands for. Importing this does not import torch."""
+
+import dataclasses
+from typing import Any
+
+from duplex.backends.tts.base import NAME as CASCADE
+from duplex.backends.tts.local import PiperSpeaker
+from duplex.backends.tts.remote import RemoteSpeaker
+from duplex.errors import DuplexError
+from duplex.models.applicable import check_named_files, warn_of_unused_options
+from duplex.models.base import Model
+from duplex.options import EngineOptions
+from duplex.text.numbers import load_rules
+
+PERSONAPLEX = "nvidia/personaplex-7b-v1"
+UNAVAILABLE = ("no_device", "out_of_memory", "model_gated", "download_failed")
+
+
+def load_model(name: str | None, options: EngineOptions) -> Model[Any]:
+    """A model that was asked for, by name or by its files, never falls back."""
+    check_named_files(options)
+    model = _choose_model(name, options)
+    warn_of_unused_options(options, model, is_cascade=isinstance(model, PiperSpeaker | RemoteSpeaker))
+    load_rules()
+    return model
+
+
+def _choose_model(name: str | None, options: EngineOptions) -> Model[Any]:
+    tuned = "lora" if options.lora else "lora_weight" if options.lora_weight else None
+    if tuned and (options.tts_url or name == CASCADE):
+        raise DuplexError("invalid_option", f"{tuned} is for PersonaPlex and Moshi. The cascade takes no adapter.")
+    if options.tts_url:
+        if name not in (None, CASCADE):
+            raise DuplexError(
+                "invalid_option", f"tts_url is the cascade's voice, and {name} has its own. Give only one."
+            )
+        return RemoteSpeaker(options.tts_url, options)
+    if name == CASCADE:
+        return PiperSpeaker(options)
+    from duplex.models.personaplex.load import load_personaplex, require_gpu
+
+    if name or tuned or options.lm_weights or options.mimi_weights or options.tokenizer:
+        return load_personaplex(name or PERSONAPLEX, options)
+    try:
+        require_gpu(PERSONAPLEX, options)
+        return load_personaplex(PERSONAPLEX, options)
+    except DuplexError as error:
+        if error.code not in UNAVAILABLE:
+            raise
+        reason = error.message
+    return _fall_back(options, reason)
+
+
+def _fall_back(options: EngineOptions, reason: str) -> PiperSpeaker:
+    try:
+        speaker = PiperSpeaker(options)
+    except DuplexError as error:  # alone, a complaint about Piper would puzzle someone who expected PersonaPlex
+        raise DuplexError(error.code, f"{reason} The cascade cannot start in its place: {error.message}") from None
+    notice = f"Running the cascade, not PersonaPlex. {reason} To insist on PersonaPlex, pass --model {PERSONAPLEX}."
+    speaker.info = dataclasses.replace(speaker.info, notice=notice)
+    return speaker

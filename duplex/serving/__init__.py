@@ -1,1 +1,0 @@
-"""The engine's insides: the worker and its pass, each call's state, and the bridge to the event loop."""

@@ -1,0 +1,1 @@
+"""What the rest needs of the machine: devices, child processes, CPU time, files and downloads."""

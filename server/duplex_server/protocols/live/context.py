@@ -1,0 +1,96 @@
+"""Text that the client gives the model: instructions, history, thinking, and commentary to be said.
+
+A chat model reads it in its history. A speech model can read nothing but its prompt, so there it goes in that.
+"""
+
+import itertools
+import re
+
+from duplex.agent.history import DEFAULT_PROMPT
+from duplex.commands import AddMessage, RespondAtPause, Say
+from duplex.errors import DuplexError
+from duplex.hosting import HostedSession
+from duplex.options import MAX_TEXT_CHARS
+from duplex_server.protocols.live.messages import Config, Message, text_of
+
+MAX_NOTE_CHARS = 2000  # the latest, in a speech model's prompt, where each token takes a frame of the window
+SPEAKERS = {"user": "The caller said: ", "assistant": "You said: "}
+ROLES = {"user": "user", "assistant": "assistant"}  # the rest are notes
+
+# Frameworks ask for a greeting with commentary such as "Introduce yourself to the user", which must not be read out.
+_DIRECTION = re.compile(
+    r"\b(the (user|caller)(?! (name|id|account|manual|guide)\b)|introduce yourself)\b"
+    r"|^\W*(please |now |briefly |immediately )*(greet|say|ask|tell (?!me|us)|(start|begin|open) (by|with|the conv))\b"
+    r"|^\s*[{\[]",
+    re.IGNORECASE,
+)
+
+
+def is_direction(commentary: str) -> bool:
+    """Whether it tells the agent what to say, or is raw data, as opposed to being words for the caller."""
+    return bool(_DIRECTION.search(commentary))
+
+
+def prompt_is_locked() -> DuplexError:
+    return DuplexError("option_overruled", "The server's agent has set the prompt, so the client cannot add to it.")
+
+
+class Context:
+    def __init__(self, config: Config, takes_turns: bool) -> None:
+        self._history = config.input or []
+        self._instructions = (config.instructions or "").strip()
+        said = [SPEAKERS.get(each.role or "", "") + text_of(each.content) for each in self._history]
+        self._notes = "" if takes_turns else _latest("\n".join(said))
+        self._keys = (f"live {number}" for number in itertools.count())
+
+    @property
+    def prompt(self) -> str | None:
+        """None leaves it to the model."""
+        return _prompt(self._instructions, self._notes)
+
+    async def begin(self, session: HostedSession) -> None:
+        for message in self._history:
+            if message.role in ROLES or "prompt" not in session.locked:
+                await self.remember(session, message)
+
+    async def remember(self, session: HostedSession, message: Message) -> None:
+        if session.responder:
+            role = ROLES.get(message.role or "", "note")
+            await session.submit(AddMessage(next(self._keys), role, text_of(message.content)))
+
+    async def instruct(self, session: HostedSession, text: str) -> None:
+        """In the prompt, since a chat model's history forgets its start."""
+        await self._set_prompt(session, f"{self._instructions or DEFAULT_PROMPT}\n{text}", self._notes)
+
+    async def think(self, session: HostedSession, text: str) -> None:
+        if "prompt" in session.locked:
+            raise prompt_is_locked()
+        if not (session.responder and session.options.mode == "turn"):
+            await self._set_prompt(session, self._instructions, _latest(f"{self._notes}\n{text}"))
+        await self.remember(session, Message(role="system", content=text))
+
+    async def comment(self, session: HostedSession, text: str) -> None:
+        """Words for the caller are said as they are, which is quicker than having them reworded, and loses no fact."""
+        if not is_direction(text):
+            return await session.submit(Say(text, when="pause"))
+        if "prompt" not in session.locked:
+            await self.think(session, text)
+        await session.submit(RespondAtPause())
+
+    async def _set_prompt(self, session: HostedSession, instructions: str, notes: str) -> None:
+        if "prompt" in session.locked:
+            raise prompt_is_locked()
+        prompt = _prompt(instructions, notes)
+        if len(prompt or "") > MAX_TEXT_CHARS:
+            raise DuplexError("prompt_too_long", f"All the instructions together may have {MAX_TEXT_CHARS} characters.")
+        await session.configure({"prompt": prompt})
+        self._instructions, self._notes = instructions, notes
+
+
+def _prompt(instructions: str, notes: str) -> str | None:
+    return f"{instructions or DEFAULT_PROMPT}\n{notes}" if notes else instructions or None
+
+
+def _latest(notes: str) -> str:
+    """Without a word that the limit cuts in half."""
+    return (notes if len(notes) <= MAX_NOTE_CHARS else notes[-MAX_NOTE_CHARS:].split(" ", 1)[-1]).strip()

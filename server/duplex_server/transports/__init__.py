@@ -1,0 +1,1 @@
+"""What carries a call: a WebSocket, or a WebRTC connection."""

@@ -1,5 +1,0 @@
-"""WebRTC for the Realtime and Live protocols, and the client secrets that pages call with."""
-
-from duplex_server.webrtc.routes import Routes
-
-__all__ = ["Routes"]
