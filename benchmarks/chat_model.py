@@ -7,6 +7,7 @@ import time
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in the model's own process
 
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from duplex.agent.history import DEFAULT_PROMPT
@@ -42,9 +43,27 @@ def answer(decoder, cache, question, stop):
     return tokens, steps, seconds
 
 
-def main(name):
+class GenAiDecoder:
+    """A folder from `python -m onnxruntime_genai.models.builder -p int8 -e cpu`. It has one cache, which is rewound."""
+
+    def __init__(self, folder):
+        import onnxruntime_genai as genai
+
+        model = genai.Model(folder)
+        self._generator = genai.Generator(model, genai.GeneratorParams(model))
+
+    def fork(self, cache, length):
+        if length:
+            self._generator.rewind_to(length)
+
+    def forward(self, cache, tokens):
+        self._generator.append_tokens(tokens)
+        return torch.tensor(self._generator.get_logits()).flatten()
+
+
+def main(name, genai_folder):
     tokenizer, model = pretrained(AutoTokenizer, name), pretrained(AutoModelForCausalLM, name, dtype="auto").eval()
-    narrow, wide = NarrowDecoder(model), TorchDecoder(model)
+    narrow, wide = NarrowDecoder(model), GenAiDecoder(genai_folder) if genai_folder else TorchDecoder(model)
     system = [{"role": "system", "content": DEFAULT_PROMPT}]
     start = tokenizer.apply_chat_template(system, return_dict=False)
     caches = {decoder: decoder.fork(None, 0) for decoder in (narrow, wide)}
@@ -76,4 +95,6 @@ def main(name):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llm-model", default=CHAT_MODEL)
-    main(parser.parse_args().llm_model)
+    parser.add_argument("--genai", metavar="DIR", help="the same model for onnxruntime-genai: then that is the peer")
+    arguments = parser.parse_args()
+    main(arguments.llm_model, arguments.genai)

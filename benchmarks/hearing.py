@@ -54,6 +54,18 @@ def peer(name):
     return transcribe
 
 
+def faster_whisper(folder):
+    from faster_whisper import WhisperModel
+
+    model = WhisperModel(folder, device="cpu", compute_type="int8", cpu_threads=torch.get_num_threads())
+
+    def transcribe(pcm):
+        segments, _ = model.transcribe(downsample(pcm), language="en", beam_size=1, without_timestamps=True)
+        return "".join(segment.text for segment in segments)
+
+    return transcribe
+
+
 def compare(folder, sides):
     recordings = sorted(path for path in folder.iterdir() if path.suffix in AUDIO_SUFFIXES)
     said = [words(path.with_suffix(".txt").read_text("utf-8")) for path in recordings]
@@ -73,7 +85,7 @@ def compare(folder, sides):
         wrong, doubled = (sum(map(count, said, heard[side])) for count in (errors, doubles))
         print(f"{side}: {wrong} errors, {doubled} with a doubled word, median {statistics.median(seconds[side]):.2f} s")
     ratios = [ours / theirs for ours, theirs in zip(*seconds.values(), strict=True)]
-    print(f"Time, Duplex to transformers: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+    print(f"Time, Duplex to {side}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
 if __name__ == "__main__":
@@ -81,8 +93,13 @@ if __name__ == "__main__":
     parser.add_argument("folders", type=Path, nargs="+")
     parser.add_argument("--transcriber", default=WHISPER)
     parser.add_argument("--language", help="for Duplex; without it, both sides find the language")
+    parser.add_argument("--faster-whisper", metavar="DIR", help="the model for CTranslate2: then that is the peer")
     arguments = parser.parse_args()
     model, hints = load(arguments.transcriber), Hints(arguments.language)
-    sides = {"Duplex": lambda pcm: model.hear(pcm, hints).text, "transformers": peer(arguments.transcriber)}
+    sides = {"Duplex": lambda pcm: model.hear(pcm, hints).text}
+    if arguments.faster_whisper:
+        sides["faster-whisper"] = faster_whisper(arguments.faster_whisper)
+    else:
+        sides["transformers"] = peer(arguments.transcriber)
     for folder in arguments.folders:
         compare(folder, sides)

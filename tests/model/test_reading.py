@@ -1,4 +1,4 @@
-"""ResponseText text into spoken words."""
+"""Written text into spoken words."""
 
 import random
 import subprocess
