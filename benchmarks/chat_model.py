@@ -10,7 +10,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in the model's own pro
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from duplex.agent.history import DEFAULT_PROMPT
+from duplex.backends.llm.base import DEFAULT_PROMPT
 from duplex.backends.llm.embedded import TorchDecoder
 from duplex.backends.llm.local import CHAT_MODEL
 from duplex.backends.llm.narrow_decoder import NarrowDecoder

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from duplex import Engine, TurnEvent
 from duplex.commands import Barrier
+from duplex.engine import runtime_of
 from duplex.frames import FRAME_S, FRAME_SAMPLES, SILENT_FRAME
 from duplex.streaming.files import AudioFile
 from tests.support.scripted import ScriptedModel
@@ -43,7 +44,7 @@ async def ended_live(session, frames):
 
 
 async def ended_offline(session, frames):
-    """The same on the recording's own timeline. A mark comes back after the events of the frame before it."""
+    """The same on the recording's own timeline. A barrier comes back after the events of the frame before it."""
     for count, frame in enumerate(frames, 1):
         await session.send(frame)
         await session._link.command(Barrier())
@@ -91,9 +92,9 @@ async def main():
     parser.add_argument("--names", action="store_true", help="list the turns that were cut")
     arguments = parser.parse_args()
     turns, words = read_turns(arguments.folder), bool(arguments.transcriber)
-    judges = {"turn_model": arguments.turn_model, "transcriber": arguments.transcriber}
-    async with Engine._from_model(ScriptedModel(), **judges) as engine:  # it is never asked to speak
-        by = engine._running[1].turn_model.ends_turns_by(words)
+    detectors = {"turn_model": arguments.turn_model, "transcriber": arguments.transcriber}
+    async with Engine(ScriptedModel(), **detectors) as engine:  # it is never asked to speak
+        by = runtime_of(engine).backends.turn_model.capabilities(words).ends_turns_by
         by += " and words" if words and by == "model" else ""
         rows = [(f"silence, {ms} ms", {"endpointing": "vad", "silence_ms": ms}) for ms in arguments.silence]
         for ms in arguments.semantic:

@@ -14,13 +14,15 @@ import soundfile
 from websockets.frames import Frame, Opcode
 
 from benchmarks.flooding import Channel, Raw, Request, Socket, offer
-from duplex.options import MAX_ENTRIES, MAX_TEXT_CHARS, MAX_VOICE_BYTES
+from duplex.options import MAX_TEXT_CHARS
+from duplex.options.rules import MAX_ENTRIES
+from duplex.options.session import MAX_VOICE_BYTES
 from duplex.streaming import twilio
 from duplex.streaming.ogg import write_page
 from duplex.streaming.opus import OpusEncoder
-from duplex.streaming.reading import MAX_JSON_CHARS, MAX_JSON_VALUES
 from duplex.streaming.wire import MAX_MESSAGE_BYTES, message
 from duplex.tools import MAX_TOOLS
+from duplex_server.reading import MAX_JSON_CHARS, MAX_JSON_VALUES
 
 MIB = 2**20
 LIVE_PATH = "/v1/live/sessions"

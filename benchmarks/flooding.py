@@ -122,7 +122,7 @@ class Channel:
             if response.is_success:
                 await caller.accept(response.text)
             with contextlib.suppress(ConnectionError):
-                while caller.channel.readyState == "open":
+                while caller.mailbox.readyState == "open":
                     if event is None:
                         await caller.ice._send(b"\x80" * 20)
                     elif caller.channel.bufferedAmount < 2**16:

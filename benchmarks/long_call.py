@@ -33,7 +33,7 @@ async def main():
         async for event in session:
             if event.type == "audio" and event.at_ms and event.at_ms % 600_000 == 0:
                 megabytes = psutil.Process().memory_info().rss / 1e6
-                step_ms = statistics.median(seconds for _, seconds in list(worker.stats.recent_steps)) * 1000
+                step_ms = statistics.median(seconds for _, seconds in list(worker.core.stats.recent_steps)) * 1000
                 print(
                     f"{event.at_ms // 60_000:3} min  {megabytes:6.1f} MB  {step_ms:.1f} ms a step",
                     flush=True,

@@ -220,7 +220,7 @@ async def compare(server, routes, rounds, callers, seconds):
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["serve"]:
-        with mock.patch("duplex.engine.load_model", lambda name, options: Echo(sessions=64)):
+        with mock.patch("duplex.runtime.runtime.load_model", lambda name, options: Echo(sessions=64)):
             sys.exit(main())
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--routes", nargs="+", choices=list(ROUTES), default=list(ROUTES))

@@ -102,7 +102,7 @@ class Talker(Caller):
             self.rig.model.spend(self.rig.model.true_costs.host * (1 - INPUT_SHARE))
         if event.type == "turn" and event.kind == "agent_ended":
             self._answering = False
-        elif event.type == "turn" and event.kind == "user_ended" and self.channel.options.mode == "turn":
+        elif event.type == "turn" and event.kind == "user_ended" and self.options.mode == "turn":
             self._asked_at = self.rig.now
         elif event.type == "audio" and self._asked_at is not None:
             # With no wait at all, a reply's first sound leaves one frame after the user's turn ends.
@@ -118,21 +118,21 @@ def simulate(mode, calls, arguments):
     rig, talkers = Rig(model, CostlyDetector(model, costs.host * INPUT_SHARE)), []
     for _ in range(calls):
         talkers.append(talker := rig.connect(Talker, mode=mode, silence_ms=SILENCE_MS))
-        while not (talker.channel.ready or talker.closed):
+        while not (talker.mailbox.ready or talker.closed):
             rig.run(0.05)
         if talker.closed:
             return None
     for talker in talkers:
         talker.start(rng)
-    stats = rig.worker.stats
+    stats, steps = rig.worker.stats, rig.worker.core.stats
     rig.run(WARM_UP_S)
-    stats.frames = stats.late_frames = 0
+    steps.frames = stats.late_frames = 0
     for talker in talkers:
         talker.delays.clear()
     rig.run(seconds)
     assert not any(talker.closed for talker in talkers)
     delays = [delay * 1000 for talker in talkers for delay in talker.delays]
-    return stats.late_frames / stats.frames, np.percentile(delays or [0], [95, 99]), len(delays)
+    return stats.late_frames / steps.frames, np.percentile(delays or [0], [95, 99]), len(delays)
 
 
 def main():

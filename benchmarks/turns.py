@@ -27,7 +27,7 @@ async def model_seconds(engine, mode, sessions, cycles, stagger_s):
     options = {"mode": mode, "realtime": False, "max_turn_ms": AGENT_S * 1000, "seed": 1}
     runtime, calls = engine._runtime, [engine.session(**options) for _ in range(sessions)]
     await asyncio.gather(*(call.__aenter__() for call in calls))
-    before = sum(runtime.worker.stats.seconds.values())
+    before = sum(runtime.worker.core.stats.seconds.values())
 
     async def talk(call, pcm):
         # A frame at a time on a shared timeline, or each `turn` call would rush ahead to its next reply.
@@ -42,7 +42,7 @@ async def model_seconds(engine, mode, sessions, cycles, stagger_s):
     timeline, whole = asyncio.Barrier(sessions), conversation(cycles)
     shifted = [np.roll(whole, round(i * stagger_s / 0.08) * 1920) for i in range(sessions)]
     await asyncio.gather(*map(talk, calls, shifted))
-    return (sum(runtime.worker.stats.seconds.values()) - before) / (sessions * len(whole) / SAMPLE_RATE)
+    return (sum(runtime.worker.core.stats.seconds.values()) - before) / (sessions * len(whole) / SAMPLE_RATE)
 
 
 async def main():

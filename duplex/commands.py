@@ -1,10 +1,12 @@
-"""What a client can ask of its call, besides sending audio."""
+"""What can be asked of a call, besides sending it audio. The first kinds are those of `DuplexSession`."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from duplex.errors import DuplexError
 from duplex.options import MAX_TEXT_CHARS, SessionOptions, is_text
+from duplex.tools import Tool
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,85 @@ class Update:
     options: dict[str, Any]  # checked by `check_update`
 
 
-# The rest never cross a socket.
+WireCommand = Commit | Clear | Respond | Interrupt | End | Say | Played | Update | SendText | AwaitReply | ToolResult
+
+# What the server's other protocols can ask as well.
+
+
+@dataclass(frozen=True)
+class CommitOnly(Commit):
+    """No reply follows, whatever `auto_respond` says."""
+
+
+@dataclass(frozen=True)
+class RespondAtPause:
+    """A `Respond` that waits for a pause. Any reply that begins before then takes its place."""
+
+
+@dataclass(frozen=True)
+class AddMessage:
+    """Put typed text in the chat model's history, after the turns committed so far. With no text, remove it."""
+
+    key: str | int
+    role: str  # "user", "assistant", "system", or "note": the system's, placed ahead of any tool that is running
+    text: str
+
+
+@dataclass(frozen=True)
+class AddToolCall:
+    """Put a call of the client's own tool in the history. Its `ToolResult` may come at any time."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+HistoryEdit = AddMessage | AddToolCall | ToolResult
+
+
+@dataclass(frozen=True)
+class ResponseSettings:
+    """How the chat model replies, beyond the session's options. As a command, it sets that for every later reply."""
+
+    tools: tuple[Tool, ...] = ()  # beside the session's
+    tool_choice: str | dict[str, str] = "auto"
+    max_tokens: int | None = None
+    spoken: bool = True
+    briefing: str = ""  # after the prompt, for the chat model alone
+    instructions: str = ""  # after the history
+    history: tuple[HistoryEdit, ...] | None = None  # in place of the call's
+
+
+@dataclass(frozen=True)
+class CreateResponse(Respond):
+    settings: ResponseSettings  # for this reply alone
+
+
+@dataclass(frozen=True)
+class CancelResponse(Interrupt):
+    """It also stops a reply that is written and not spoken."""
+
+
+@dataclass(frozen=True)
+class PressKey:
+    """On a phone's keypad."""
+
+    digit: str
+
+
+@dataclass(frozen=True)
+class HangUp:
+    """Take no more from the caller, let the agent finish speaking, and end the call."""
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Comes back as an event, after the events of every command that was sent before it."""
+
+
+CallerCommand = WireCommand | RespondAtPause | HistoryEdit | ResponseSettings | PressKey | HangUp | Barrier
+
+# What the engine's own parts tell a conversation.
 
 
 @dataclass(frozen=True)
@@ -104,8 +184,21 @@ class Configure:
 
 
 @dataclass(frozen=True)
+class Playing:
+    """The transport has played this much of the agent's turn."""
+
+    turn_id: int
+    ms: int
+
+
+@dataclass(frozen=True)
+class HeardLanguage:
+    language: str
+
+
+@dataclass(frozen=True)
 class AnswerText:
-    """The agent layer's `Say`. It is dropped unless that reply is still wanted."""
+    """A chat model's `Say`. It is dropped unless that reply is still wanted."""
 
     reply: int
     text: str
@@ -114,42 +207,23 @@ class AnswerText:
 
 
 @dataclass(frozen=True)
+class Anticipate:
+    """The opening of an answer that may soon be wanted, for the voice to begin on. With no text, discard that work."""
+
+    text: str
+    final: bool = False
+
+
+@dataclass(frozen=True)
 class SayAtPause:
-    """The agent layer's text for the next pause. It is dropped if the user takes a turn first."""
+    """A chat model's text for the next pause. It is dropped if the user takes a turn first."""
 
     text: str
-
-
-@dataclass(frozen=True)
-class RespondAtPause:
-    """A `Respond` that waits for a pause. Any reply that begins before then takes its place."""
-
-
-@dataclass(frozen=True)
-class CommitOnly(Commit):
-    """No reply follows, whatever `auto_respond` says."""
-
-
-@dataclass(frozen=True)
-class AddMessage:
-    """Put typed text in the chat model's history, after the turns committed so far. With no text, remove it."""
-
-    key: str | int
-    role: str  # with "tool", `text` is the result of the call whose id is `key`. A "note" is the system's, in passing
-    text: str
-    tool: str | None = None  # the assistant called this, with `text` as its arguments
-
-
-@dataclass(frozen=True)
-class PressKey:
-    """On a phone's keypad."""
-
-    digit: str
 
 
 @dataclass(frozen=True)
 class EndingVerdict:
-    """The judge's answer to `ClassifyPause`."""
+    """The turn detector's answer to `ClassifyPause`."""
 
     number: int
     silence_ms: int  # that ends the turn
@@ -158,7 +232,7 @@ class EndingVerdict:
 
 @dataclass(frozen=True)
 class OverlapVerdict:
-    """The judge's answer to `ClassifyOverlap`."""
+    """The turn detector's answer to `ClassifyOverlap`."""
 
     number: int
     text: str | None  # None if it could not be transcribed
@@ -166,10 +240,13 @@ class OverlapVerdict:
 
 
 @dataclass(frozen=True)
-class Barrier:
-    """Comes back as an event, after the events of every command that was sent before it."""
+class Lap:
+    """A stage of the wait for a reply is over. After the `last`, the rest of the wait is the voice's."""
+
+    stage: str
+    last: bool = False
+    at: float = field(default_factory=time.monotonic)
 
 
-WireCommand = Commit | Clear | Respond | Interrupt | End | Say | Played | Update | SendText | AwaitReply | ToolResult
 Verdict = EndingVerdict | OverlapVerdict
-Command = WireCommand | Verdict | Configure | AnswerText | SayAtPause | RespondAtPause | AddMessage | Barrier | PressKey
+Command = CallerCommand | Configure | Playing | HeardLanguage | AnswerText | Anticipate | SayAtPause | Verdict | Lap

@@ -18,6 +18,19 @@ class DuplexError(Exception):
         return self.message
 
 
+class ServerFailure(DuplexError):
+    """Of a backend's server. Callers see the message. The server's own words, in `detail`, are only for the log."""
+
+    def __init__(self, code: str, message: str, status: int, detail: str, is_down: bool) -> None:
+        super().__init__(code, message)
+        self.status, self.detail, self.is_down = status, detail, is_down
+
+
+def call_failed(call_id: str) -> DuplexError:
+    """For a fault of ours, once it has been logged."""
+    return DuplexError("internal_error", f"Session {call_id} failed. The engine's log says why.")
+
+
 def needs_engine(error: ModuleNotFoundError) -> DuplexError:
     """The `duplex-client` package has all of our code, and none of the libraries that a model needs."""
     message = f"This needs {error.name}, which comes with the engine: pip install '.[cascade]' in Duplex's folder."

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from duplex.commands import AddMessage, Barrier, SendText
+from duplex.commands import Barrier, HistoryEdit, ResponseSettings, SendText
 from duplex.frames import Pcm
 
 TurnKind = Literal[
     "user_started", "user_ended", "agent_started", "agent_ended", "interrupted", "backchannel", "user_idle"
 ]
 Role = Literal["user", "agent"]
+STAGES = ("endpointing", "queue", "transcription", "app", "chat", "tools", "voice", "total")  # of a reply's delay
 
 
 class FrameTrace(NamedTuple):
@@ -136,7 +137,7 @@ Event = (
     | DtmfEvent
 )
 
-# The rest are for the session, the server and the agent layer. An app never sees them.
+# The rest are for the session, the server and the agent's pipeline. An app never sees them.
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,8 @@ class SayCancelled:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """From a chat model. As an event, it is for the client to run, and to answer with a `ToolResult`."""
+
     id: str
     name: str
     arguments: str  # as the model wrote them, so perhaps not JSON
@@ -167,7 +170,7 @@ class ResponseDone:
     """The chat model has finished a reply, which may take a while yet to say."""
 
     spoken: bool
-    calls: tuple[ToolCall, ...] = ()  # for the client to run, and to ask for another reply after
+    awaits_client: bool = False  # it ended with tool calls, and the client asks for the next reply
     truncated: bool = False
     tokens: tuple[int, int, int] = (0, 0, 0)  # input, output, and the input that was cached
     error: str | None = None
@@ -218,6 +221,7 @@ class ReplyWanted:
     reply: int
     prompt: str | None
     requested: bool  # by the app, as opposed to following from the user's turn
+    settings: ResponseSettings | None = None  # its own
 
 
 @dataclass(frozen=True)
@@ -228,7 +232,7 @@ class ReplyCancelled:
 WireEvent = Event | SayCancelled | ToolCall
 ClientEvent = WireEvent | Barrier | ResponseText | ResponseDone
 DetectorEvent = TurnEvent | TranscriptEvent | UserFrame | ClassifyPause | ClassifyOverlap
-AgentEvent = DetectorEvent | UserPaused | ReplyWanted | ReplyCancelled | AddMessage | SendText
+AgentEvent = DetectorEvent | UserPaused | ReplyWanted | ReplyCancelled | HistoryEdit | SendText
 
 
 def public_fields(event: WireEvent) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from duplex.frames import Pcm
 from duplex.options import check_session_options, check_update
 from duplex.streaming.link import Link
 from duplex.streaming.pcm import as_mono
+from duplex.tools import build_schemas
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -184,9 +185,11 @@ class DuplexSession:
         await self._if_running(Played(*plain))
 
     async def update(self, **options: Any) -> None:
-        """Change the prompt or the turn settings; the voice too, until the agent has spoken."""
+        """Change the prompt or the turn settings; the voice too, until the agent has spoken. None means the default."""
         self._require_input()
-        await self._link.command(Update(check_update(options)))
+        changes = check_update(options)
+        await build_schemas(changes.get("tools", ()))
+        await self._link.command(Update(changes))
 
     async def end(self) -> None:
         """Send no more. The agent finishes, and then iteration stops."""

@@ -1,6 +1,7 @@
 """Functions that a chat model may call."""
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import inspect
@@ -34,20 +35,25 @@ class ToolError(Exception):
 class Tool:
     name: str
     description: str = ""
-    parameters: dict[str, Any] = field(default_factory=dict)  # a JSON Schema
+    schema: "dict[str, Any] | Signature" = field(default_factory=dict)  # of its parameters
     filler: str | None = None  # None: a stock one, if the tool turns out to be slow
     timeout_s: float = TIMEOUT_S
     invoke: Callable[[dict[str, Any]], Awaitable[Any]] | None = None  # None for a tool that the client runs
+    ends_reply: bool = False  # the reply does not wait for the client's result: the client asks for another
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w.-]{1,128}", self.name, re.ASCII):
             raise _invalid(f"A tool's name is letters, digits, _ and -, and {self.name[:60]!a} is not.")
-        if not isinstance(self.filler, str | None) or len(json.dumps([self.spec, self.filler])) > MAX_SPEC_CHARS:
-            raise _invalid(
-                f"The tool {self.name}'s filler must be text, and its schema under {MAX_SPEC_CHARS} characters."
-            )
+        if not isinstance(self.filler, str | None):
+            raise _invalid(f"The tool {self.name}'s filler must be text.")
         if not isinstance(self.timeout_s, int | float) or not 0 < self.timeout_s <= MAX_TIMEOUT_S:
             raise _invalid(f"The tool {self.name}'s timeout_s must be above 0 and at most {MAX_TIMEOUT_S}.")
+        _check_size(self.name, [self.description, self.filler, self.schema if isinstance(self.schema, dict) else None])
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """A JSON Schema."""
+        return self.schema if isinstance(self.schema, dict) else self.schema.validator[1]
 
     @property
     def spec(self) -> dict[str, Any]:
@@ -96,7 +102,7 @@ def _clipped(text: str) -> str:
 def _to_json(value: Any) -> str:
     import pydantic_core
 
-    return pydantic_core.to_json(value, fallback=str).decode()
+    return pydantic_core.to_json(value, fallback=str, inf_nan_mode="strings").decode()
 
 
 @overload
@@ -123,47 +129,105 @@ def as_tools(given: Sequence[Any]) -> tuple[Tool, ...]:
     return tools
 
 
-def _from_function(function: Any) -> Tool:
-    import pydantic
+async def build_schemas(tools: Sequence[Tool]) -> None:
+    """Ahead of their first use. Each takes over a millisecond, so other calls get a turn between them."""
+    for each in tools:
+        if isinstance(each.schema, Signature) and "validator" not in vars(each.schema):
+            _ = each.parameters
+            await asyncio.sleep(0.001)  # with 0, this thread would keep the interpreter from the worker
 
-    named = function.func if isinstance(function, functools.partial) else function
-    if not callable(function) or not hasattr(named, "__name__"):
-        raise _invalid(f"A tool is a function, not {type(function).__name__}.")
-    bound = getattr(function, "keywords", {})  # by `partial`: the app's to choose, and not the model's
+
+def parse_arguments(text: str) -> dict[str, Any] | None:
+    """None unless it is a JSON object that can be written out again. Python reads NaN, and takes 1e999 for infinity."""
     try:
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise TypeError("it must return its result, not yield it")
-        parameters = [
-            each for each in inspect.signature(function, eval_str=True).parameters.values() if each.name not in bound
-        ]
-        if odd := [
-            each.name for each in parameters if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
-        ]:
-            raise TypeError(f"{odd[0]} cannot be passed by name")
+        json.dumps(value := json.loads(text or "{}"), allow_nan=False)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _check_size(name: str, described: Any) -> None:
+    with contextlib.suppress(ValueError):
+        if len(json.dumps(described, allow_nan=False)) <= MAX_SPEC_CHARS:
+            return
+    raise _invalid(f"The tool {name}'s description and schema must be JSON of under {MAX_SPEC_CHARS} characters.")
+
+
+class Signature:
+    """A function's parameters. Their validator is built when it is first needed."""
+
+    def __init__(self, name: str, parameters: list[inspect.Parameter]) -> None:
+        self._name, self._parameters = name, parameters
+
+    @functools.cached_property
+    def validator(self) -> tuple[Any, dict[str, Any]]:
+        """A pydantic model, and its schema."""
+        import pydantic
+
         # Aliases, since a parameter may share its name with one of pydantic's own, such as `schema`.
         fields: dict[str, Any] = {
             f"p{i}": (
                 Annotated[Any if each.annotation is each.empty else each.annotation, pydantic.Field(alias=each.name)],
                 ... if each.default is each.empty else each.default,
             )
-            for i, each in enumerate(parameters)
+            for i, each in enumerate(self._parameters)
         }
-        model = pydantic.create_model(named.__name__, __config__={"extra": "forbid"}, **fields)
-        schema = model.model_json_schema()
-    except (TypeError, NameError, ValueError, pydantic.PydanticUserError) as error:
-        raise _invalid(f"{named.__name__} cannot be a tool: {str(error).splitlines()[0]}.") from None
-
-    async def invoke(arguments: dict[str, Any]) -> Any:
         try:
-            values = model.model_validate(arguments)
+            model = pydantic.create_model(self._name, __config__={"extra": "forbid"}, **fields)
+            schema = json.loads(_to_json(model.model_json_schema()))
+        except (TypeError, NameError, ValueError, pydantic.PydanticUserError) as error:
+            raise _unusable(self._name, error) from None
+        _check_size(self._name, schema)
+        return model, schema
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        import pydantic
+
+        try:
+            values = self.validator[0].model_validate(arguments)
         except pydantic.ValidationError as error:
             faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
             raise ToolError(f"The arguments are wrong, so it was not run. {'; '.join(faults)}.") from None
-        call = functools.partial(function, **{each.name: getattr(values, f"p{i}") for i, each in enumerate(parameters)})
+        return {each.name: getattr(values, f"p{i}") for i, each in enumerate(self._parameters)}
+
+
+def _unusable(name: str, why: object) -> DuplexError:
+    return _invalid(f"{name} cannot be a tool: {str(why).splitlines()[0]}.")
+
+
+def _signature(function: Any, named: Any) -> Signature:
+    """Calls that have the same function share it."""
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise _unusable(named.__name__, "it must return its result, not yield it")
+    try:
+        found = inspect.signature(function, eval_str=True).parameters.values()
+    except (TypeError, NameError, ValueError) as error:
+        raise _unusable(named.__name__, error) from None
+    bound = getattr(function, "keywords", {})  # by `partial`: the app's to choose, and not the model's
+    parameters = [each for each in found if each.name not in bound]
+    if odd := [each.name for each in parameters if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]:
+        raise _unusable(named.__name__, f"{odd[0]} cannot be passed by name")
+    plain = getattr(named, "__func__", named)
+    known: dict[tuple[str, ...], Signature] = (
+        vars(plain).setdefault("_duplex_signatures", {}) if inspect.isfunction(plain) else {}
+    )
+    return known.setdefault(
+        (named.__name__, *(each.name for each in parameters)), Signature(named.__name__, parameters)
+    )
+
+
+def _from_function(function: Any) -> Tool:
+    named = function.func if isinstance(function, functools.partial) else function
+    if not callable(function) or not hasattr(named, "__name__"):
+        raise _invalid(f"A tool is a function, not {type(function).__name__}.")
+    signature = _signature(function, named)
+
+    async def invoke(arguments: dict[str, Any]) -> Any:
+        call = functools.partial(function, **signature.validate(arguments))
         if inspect.iscoroutinefunction(function):
             return await call()
         result = await asyncio.wrap_future(_threads.submit(contextvars.copy_context().run, call))
         return await result if inspect.isawaitable(result) else result
 
     settings = getattr(function, "_duplex_tool", None) or getattr(named, "_duplex_tool", {})
-    return Tool(named.__name__, inspect.getdoc(named) or "", schema, invoke=invoke, **settings)
+    return Tool(named.__name__, inspect.getdoc(named) or "", signature, invoke=invoke, **settings)

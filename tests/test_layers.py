@@ -1,38 +1,98 @@
-"""No package imports one that imports it."""
+"""What each package may import. Arrows point down, so each may name only those that are listed above it."""
 
 import ast
-import graphlib
 from collections import defaultdict
+
+import pytest
 
 from tests.support.cli import ROOT
 
-FOLDERS = (ROOT / "duplex", ROOT / "server" / "duplex_server", ROOT / "clients" / "duplex_clients")
+ANYWHERE = {"errors", "frames", "tools", "options", "commands", "events"}  # plain values
+ENGINE = {
+    "errors": "",
+    "frames": "",
+    "tools": "errors",
+    "options": "errors tools",
+    "commands": "errors tools options",
+    "events": "frames commands",
+    "system": "",
+    "text": "",
+    "streaming": "system",
+    "cache": "",
+    "kernels": "cache",
+    "prefill": "cache",
+    "scheduler": "cache prefill",
+    "models": "system text streaming cache kernels prefill scheduler",
+    "turns": "streaming scheduler models",
+    "core": "system scheduler models turns",
+    "backends": "system text streaming kernels scheduler models turns",
+    "agent": "system streaming turns backends",
+    "runtime": "system text streaming scheduler models turns core backends agent",
+    "session": "streaming",
+    "engine": "models runtime session",
+    "check": "system cache prefill scheduler models session engine",
+}
+SERVER = {
+    "settings": "",
+    "tls": "",
+    "client_secrets": "",
+    "reading": "",
+    "bounds": "reading",
+    "sharing": "bounds",
+    "access": "settings client_secrets",
+    "agents": "",
+    "gateway": "settings agents",
+    "metrics": "gateway",
+    "protocols": "reading gateway",
+    "transports": "gateway",
+    "driver": "reading gateway protocols transports",
+    "routes": "settings client_secrets reading access gateway protocols transports driver",
+    "app": "settings sharing access agents gateway metrics protocols routes",
+    "serve": "settings bounds sharing agents gateway transports app",
+}
+FOLDERS = {"duplex": ROOT / "duplex", "duplex_server": ROOT / "server" / "duplex_server"}
 
 
-def part(module):
-    """A subpackage, or a module at the top of its package."""
-    return ".".join(module.removesuffix(".__init__").split(".")[:2])
+def imported_by(path):
+    """Dotted names. That of `from a import b` is a.b."""
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{each.name}" for each in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
 
 
-def imports():
+def imports_within(package):
     graph = defaultdict(set)
-    for folder in FOLDERS:
-        for path in folder.rglob("*.py"):
-            importer = part(".".join(path.relative_to(folder.parent).with_suffix("").parts))
-            for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-                if isinstance(node, ast.ImportFrom):
-                    graph[importer] |= {part(node.module), *(part(f"{node.module}.{each.name}") for each in node.names)}
-                elif isinstance(node, ast.Import):
-                    graph[importer] |= {part(each.name) for each in node.names}
-            graph[importer].discard(importer)
+    for path in FOLDERS[package].rglob("*.py"):
+        part = path.relative_to(FOLDERS[package]).with_suffix("").parts[0]
+        graph[part] |= {name.split(".")[1] for name in imported_by(path) if name.startswith(f"{package}.")} - {part}
+    del graph["__init__"]
     return graph
 
 
-def test_there_is_no_cycle():
-    order = list(graphlib.TopologicalSorter(imports()).static_order())  # raises, naming the cycle
-    assert order.index("duplex.turns") < order.index("duplex.serving") < order.index("duplex.agent")
+@pytest.mark.parametrize(("package", "layers"), [("duplex", ENGINE), ("duplex_server", SERVER)])
+def test_each_part_imports_only_what_it_may(package, layers):
+    graph, above = imports_within(package), set()
+    assert graph.keys() == layers.keys()
+    for part, listed in layers.items():
+        allowed = set(listed.split()) | (set() if part in ANYWHERE else ANYWHERE & above)
+        assert allowed <= above, part
+        assert graph[part] <= allowed, part
+        above.add(part)
 
 
-def test_the_server_and_the_commands_do_not_reach_into_the_worker():
-    outside = {name: used for name, used in imports().items() if name.startswith("duplex_")}
-    assert outside and not {name for name, used in outside.items() if "duplex.serving" in used}
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("duplex", "duplex_server duplex_clients"),
+        ("duplex/turns", "asyncio threading time torch"),
+        ("duplex/scheduler", "asyncio threading time torch"),
+        ("server/duplex_server", "duplex.agent duplex.runtime.worker duplex.runtime.call duplex_clients"),
+        ("server/duplex_server/protocols", "starlette aiortc duplex.runtime.handle"),
+    ],
+)
+def test_what_a_folder_must_not_know(folder, forbidden):
+    used = {name for path in (ROOT / folder).rglob("*.py") for name in imported_by(path)}
+    assert used
+    assert not {name for name in used for each in forbidden.split() if f"{name}.".startswith(f"{each}.")}

@@ -95,17 +95,14 @@ def server(child):
         def check(self, language, vocabulary):
             return []
 
-        def abandon(self):
-            pass
-
-        async def close(self):
+        def close(self):
             pass
 
     async def answerer(messages):
         yield f"You said {messages[-1]['content']}"
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("duplex.backends.pool._make_transcriber", lambda options: InChild())
+        patch.setattr("duplex.backends.pool.make_transcriber", lambda options: InChild())
         engine = loaded(ScriptedModel(frames_per_word=1), answerer=answerer)
     with serving(engine) as served:
         yield served
@@ -124,7 +121,7 @@ async def test_a_live_turn_outwaits_a_slow_replacement_and_ready_shows_it(server
     async with DuplexSession.connect(server.url) as session:
         await session.send(joined(tone(0.4), silence(0.8)))
         await until(session, "user_ended")
-        await eventually(lambda: server.runtime.worker.stats.frames * 80 > 1.5 * patience_ms)
+        await eventually(lambda: server.runtime.worker.core.stats.frames * 80 > 1.5 * patience_ms)
         monkeypatch.setattr("duplex.turns.machine.SCRIPT_WAIT_MS", SCRIPT_WAIT_MS)
         (tmp_path / "slow").unlink()
         events = await asyncio.wait_for(until(session, "agent_ended"), 30)

@@ -1,1 +1,1 @@
-"""The agent layer: a transcriber, a chat model and a history, as a client of a call's events and commands."""
+"""What hears and answers beside the speech model: it follows a call's events, and replies with commands."""

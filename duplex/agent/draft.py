@@ -9,7 +9,7 @@ from duplex.backends.llm.base import Chat, ChatRequest, Finish
 from duplex.errors import DuplexError
 from duplex.events import ToolCall
 from duplex.options import MAX_TEXT_CHARS
-from duplex.streaming.buffers import Signal
+from duplex.system.signal import Signal
 
 log = logging.getLogger("duplex")
 

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from duplex.backends.llm.base import Message as Message
-from duplex.commands import AddMessage
+from duplex.backends.llm.base import DEFAULT_PROMPT, Message
+from duplex.commands import AddMessage, AddToolCall, HistoryEdit, ToolResult
 from duplex.events import ToolCall
 
-DEFAULT_PROMPT = "You are a friendly voice assistant. Answer in one or two short sentences."
 STILL_RUNNING = "It is still running. Do not call it again."
 MAX_CHARACTERS = 6000
 MAX_EXCHANGE_CHARACTERS = 10 * MAX_CHARACTERS  # keeps the latest user message when tool results overflow the budget
@@ -18,10 +17,11 @@ class Entry:
     text: str = ""  # for a tool call, its result
     call: ToolCall | None = None
     preamble: str = ""  # what the model wrote before the call
+    is_clients: bool = False
 
 
 class History:
-    """Keys are turn ids, tool calls' ids, or an adapter's names for typed messages.
+    """Keys are turn ids, tool calls' ids, or a protocol's names for typed messages.
 
     An entry with no text only holds a place, so that words stay in order however long they take to transcribe.
     """
@@ -34,19 +34,21 @@ class History:
         self._entries[key] = Entry(role)
         self.edit(key, text)
 
-    def add_call(self, call: ToolCall, preamble: str = "") -> None:
-        self._entries[call.id] = Entry("tool", call=call, preamble=preamble)
+    def add_call(self, call: ToolCall, preamble: str = "", is_clients: bool = False) -> None:
+        self._entries[call.id] = Entry("tool", call=call, preamble=preamble, is_clients=is_clients)
         self.edit(call.id, STILL_RUNNING)
 
-    def remember(self, typed: AddMessage) -> None:
-        if typed.tool:
-            self.add_call(ToolCall(str(typed.key), typed.tool, typed.text))
-        elif typed.role == "tool":
-            self.edit(typed.key, typed.text)
-        elif typed.role == "note":
-            self._add_note(typed.key, typed.text)
-        else:
-            self.add(typed.key, typed.role, typed.text)
+    def take(self, edit: HistoryEdit) -> None:
+        """A client's. It can give the results of its own calls only."""
+        match edit:
+            case AddToolCall():
+                self.add_call(ToolCall(edit.id, edit.name, edit.arguments), is_clients=True)
+            case ToolResult() if edit.id in self._entries and self._entries[edit.id].is_clients:
+                self.edit(edit.id, edit.result or "")
+            case AddMessage(key, "note", text):
+                self._add_note(key, text)
+            case AddMessage(key, role, text):
+                self.add(key, role, text)
 
     def _add_note(self, key: object, text: str) -> None:
         """Ahead of any tool that is running. After its result, the model would answer the note and not give that."""

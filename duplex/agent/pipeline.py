@@ -1,4 +1,4 @@
-"""One call's agent: it follows the call's events, transcribes the user, and has its responder answer."""
+"""One call's pipeline: it follows the call's events, transcribes the user, and has its responder answer."""
 
 import asyncio
 import contextlib
@@ -6,14 +6,24 @@ import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from duplex.agent.call import AgentsCall
 from duplex.agent.history import History
-from duplex.agent.responder import Responder, Shared
+from duplex.agent.responder import Responder
+from duplex.agent.toolbox import EngineTools
 from duplex.agent.turn_detector import TurnDetector
 from duplex.agent.user_turn import Listener, UserTurn
-from duplex.backends.llm.base import Chat
 from duplex.backends.pool import Backends
 from duplex.backends.stt.base import Transcription
-from duplex.commands import AddMessage, SendText
+from duplex.commands import (
+    AddMessage,
+    AddToolCall,
+    CallerCommand,
+    CancelResponse,
+    Lap,
+    ResponseSettings,
+    SendText,
+    ToolResult,
+)
 from duplex.errors import DuplexError
 from duplex.events import (
     AgentEvent,
@@ -26,8 +36,8 @@ from duplex.events import (
     UserPaused,
 )
 from duplex.frames import Pcm
-from duplex.runtime.mailbox import Channel
 from duplex.streaming.buffers import EventQueue
+from duplex.turns.values import Setup
 
 MAX_EVENTS = 1000  # unread; the call's input waits beyond this
 MAX_JOBS = 32
@@ -36,46 +46,70 @@ log = logging.getLogger("duplex")
 
 
 class Pipeline:
-    """Events go into the history in their own order. Whatever needs the transcriber waits in a queue of jobs."""
+    """Events go into the history in their own order. Whatever needs the transcriber waits in a queue of jobs.
 
-    def __init__(self, channel: Channel, services: Backends, chat: Chat | None, shared: Shared) -> None:
-        self._channel, self._services = channel, services
-        self._events: EventQueue[AgentEvent] = EventQueue(MAX_EVENTS)
-        channel.agent_events, channel.follower_answers = (
-            self._events,
-            chat is not None and channel.options.mode == "turn",
-        )
-        channel.follower_transcribes, channel.capabilities = True, services.turn_model.capabilities(transcribes=True)
+    In a call that is not transcribed, only the turn detector runs. `temperature` is None unless the app set one.
+    """
+
+    def __init__(
+        self, call: AgentsCall, setup: Setup, backends: Backends, tools: EngineTools, temperature: float | None = None
+    ) -> None:
+        self.events: EventQueue[AgentEvent] = EventQueue(MAX_EVENTS)
+        self._call, self._backends, self._transcribed = call, backends, setup.transcribed
         self._jobs: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue(MAX_JOBS)
-        self._tasks = asyncio.TaskGroup()
-        self._history = History()
-        self.responder = Responder(chat, channel, self._history, shared, self._tasks) if chat else None
-        self._listener = Listener(self._hear)
-        self._detector = TurnDetector(channel, services.turn_model, self._tasks, self._listener)
+        self._tasks = tasks = asyncio.TaskGroup()
+        self._history, self._listener = History(), Listener(self._hear)
+        finished = backends.turn_model.finished if setup.capabilities.intonation else None
+        self._detector = TurnDetector(call, finished, self._listener if setup.transcribed else None, tasks)
+        self._responder: Responder | None = None
+        if setup.has_chat_model and backends.chat:
+            self._responder = Responder(call, backends.chat, self._history, self._listener, tools, tasks, temperature)
         self._turn, self._typed = UserTurn(0, self._listener), ""  # the latest
         self._awaited: UserPaused | ReplyWanted | None = None  # what an answer would be for, until it is cancelled
-        self.on_language: Callable[[str], Awaitable[None]] | None = None
 
-    async def run(self) -> None:
-        """Returns once the conversation is over, its last transcript has been sent and its tools have finished."""
+    @property
+    def language(self) -> str | None:
+        """That the user was last heard to speak."""
+        return self._listener.language
+
+    async def run(self) -> bool:
+        """Returns once the last transcript has been sent and the tools have finished. False means that it failed."""
         try:
             async with self._tasks:
                 working = self._tasks.create_task(self._work())
-                while event := await self._events.get():
+                while event := await self.events.get():
                     self._detector.take(event, self._turn)
-                    await self._take(event)
+                    if self._transcribed:
+                        await self._take(event)
                 self._detector.stop()
                 await self._jobs.join()
                 working.cancel()
-                if self.responder:
-                    await self.responder.finish()
-            self._channel.close()
+                if self._responder:
+                    await self._responder.finish()
         except Exception:
-            log.exception("A failure ended session %s", self._channel.id)
-            self._channel.fail()
+            log.exception("A failure ended session %s", self._call.id)
+            return False
         finally:
-            if self.responder:
-                self.responder.close()
+            if self._responder:
+                self._responder.close()
+        return True
+
+    def intercept(self, command: CallerCommand) -> bool:
+        """Act on a command that cannot wait its turn in the conversation. Returns whether nothing is left to do."""
+        if not (responder := self._responder):
+            return False
+        match command:
+            case ToolResult():  # an offline call takes no input while it awaits one
+                return responder.toolbox.take_result(command)
+            case AddMessage(role="note") if responder.toolbox.running:  # or the tool's result could overtake it
+                self._history.take(command)
+                return True
+            case ResponseSettings():
+                responder.settings = command
+                return True
+            case CancelResponse():
+                responder.cancel()
+        return False
 
     async def _work(self) -> None:
         while True:
@@ -83,7 +117,7 @@ class Pipeline:
             self._jobs.task_done()
 
     async def _take(self, event: AgentEvent) -> None:
-        turn, history, responder = self._turn, self._history, self.responder
+        turn, history, responder = self._turn, self._history, self._responder
         match event:
             case TurnEvent(kind="user_started"):
                 self._turn, self._typed = UserTurn(event.turn_id, self._listener), ""
@@ -108,9 +142,9 @@ class Pipeline:
                     responder.turn_began(event.turn_id)
             case TranscriptEvent() if responder:
                 history.edit(event.turn_id, responder.own_words(event.turn_id, event.text))
-            case AddMessage():
-                history.remember(event)
-            case UserPaused() if self._services.speculate and self._channel.options.realtime:
+            case AddMessage() | AddToolCall() | ToolResult():
+                history.take(event)
+            case UserPaused() if self._backends.speculates and self._call.options.realtime:
                 self._awaited = event
                 await self._jobs.put(partial(self._speculate, turn, turn.frames.copy(), event))
             case ReplyWanted():
@@ -121,42 +155,42 @@ class Pipeline:
 
     def _cancel(self) -> None:
         self._awaited = None
-        if self.responder:
-            self.responder.cancel(detached_too=False)
+        if self._responder:
+            self._responder.cancel(detached_too=False)
 
     async def _hear(self, pcm: Pcm, previous_language: str | None) -> Transcription:
-        heard = await self._services.hear(pcm, self._channel.options, previous_language)
-        if heard.language and heard.language != previous_language and self.on_language:
-            await self.on_language(heard.language)
+        heard = await self._backends.hear(pcm, self._call.options, previous_language)
+        if heard.language and heard.language != previous_language:
+            await self._call.follow_language(heard.language)
         return heard
 
     # Jobs
 
     async def _transcribe(self, turn: UserTurn, frames: list[UserFrame], final: bool, typed: str = "") -> None:
         try:
-            turn.keep(await turn.words(frames))
+            turn.text = await turn.words(frames)
         except DuplexError as error:
-            self._channel.outbox.put(ErrorEvent(code="transcription_failed", message=error.message))
+            self._call.tell(ErrorEvent(code="transcription_failed", message=error.message))
         text = f"{turn.text} {typed}" if turn.text and typed else turn.text or typed
         if final:
             self._history.edit(turn.id, text)
-            self._channel.stopwatch.lap("transcription")
-        if self._channel.options.transcribe is not False:
-            self._channel.outbox.put(TranscriptEvent(text=text, role="user", turn_id=turn.id, final=final))
+            self._call.instruct(Lap("transcription"))
+        if self._call.options.transcribe is not False:
+            self._call.tell(TranscriptEvent(text=text, role="user", turn_id=turn.id, final=final))
         if final:
             await self._after_turn(turn, text)
 
     async def _after_turn(self, turn: UserTurn, words: str = "") -> None:
-        if self.responder and turn is self._turn:
-            self.responder.user_finished(words)
+        if self._responder and turn is self._turn:
+            self._responder.user_finished(words)
 
     async def _speculate(self, turn: UserTurn, frames: list[UserFrame], pause: UserPaused) -> None:
         """Start on the answer in case the turn is over. If this fails, the turn's end tries again and reports it."""
         with contextlib.suppress(DuplexError):
             text = await turn.words(frames) if self._awaited is pause else ""
-            if text and self._awaited and pause.reply_follows and self.responder:
-                self.responder.speculate(pause.prompt, text)
+            if text and self._awaited and pause.reply_follows and self._responder:
+                self._responder.speculate(pause.prompt, text)
 
     async def _answer(self, wanted: ReplyWanted) -> None:
-        if self._awaited is wanted and self.responder:
-            self.responder.answer(wanted)
+        if self._awaited is wanted and self._responder:
+            self._responder.answer(wanted)

@@ -4,20 +4,22 @@ import asyncio
 import dataclasses
 import logging
 import secrets
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from typing import Any
 
+from duplex.agent.call import AgentsCall
 from duplex.agent.draft import Draft
-from duplex.agent.history import DEFAULT_PROMPT, History
-from duplex.agent.toolbox import Toolbox
-from duplex.backends.llm.base import Chat, ChatRequest, Message
-from duplex.commands import AnswerText, SayAtPause
+from duplex.agent.history import History
+from duplex.agent.toolbox import EngineTools, Toolbox
+from duplex.agent.user_turn import Listener
+from duplex.backends.llm.base import DEFAULT_PROMPT, Chat, ChatRequest, Message
+from duplex.commands import AnswerText, Anticipate, Lap, ResponseSettings, SayAtPause
 from duplex.events import ErrorEvent, ReplyWanted, ResponseDone, ResponseText, ToolCall
-from duplex.runtime.mailbox import Channel
 from duplex.tools import Tool
 
 MAX_ROUNDS = 8  # of tool calls in one reply; then the model must answer in words
 MAX_CALLS = 16  # in one round
+MAX_ANTICIPATED_CHARS = 1000  # the first clause is well within this
 FILLER, FILLER_AFTER_S = "One moment.", 1.0
 BACKGROUND_PROMPT = (
     "Another assistant is holding this conversation aloud. Call a tool when the user needs one, and then give the "
@@ -27,40 +29,24 @@ BACKGROUND_PROMPT = (
 log = logging.getLogger("duplex")
 
 
-@dataclasses.dataclass(frozen=True)
-class ResponseSettings:
-    """What a protocol may set about replies, beyond the session's options."""
-
-    client_tools: tuple[Tool, ...] = ()  # a call to one ends the reply, and the client asks for the next
-    tool_choice: str | dict[str, str] = "auto"
-    max_tokens: int | None = None
-    spoken: bool = True
-    briefing: str = ""  # after the prompt, for the chat model alone
-    instructions: str = ""  # after the history
-    history: History | None = None  # in place of the call's
-
-
-@dataclasses.dataclass(frozen=True)
-class Shared:
-    """What every call's responder takes from its engine."""
-
-    tools: Sequence[Tool] = ()  # from MCP servers
-    running_tools: set[asyncio.Task[None]] = dataclasses.field(default_factory=set)
-    anticipate: Callable[..., Callable[[], None] | None] = lambda *arguments: None
-
-
 class Responder:
     def __init__(
-        self, chat: Chat, channel: Channel, history: History, shared: Shared, tasks: asyncio.TaskGroup
+        self,
+        call: AgentsCall,
+        chat: Chat,
+        history: History,
+        listener: Listener,
+        shared: EngineTools,
+        tasks: asyncio.TaskGroup,
+        temperature: float | None,
     ) -> None:
-        self.steering = ResponseSettings()
-        self.next_steering: ResponseSettings | None = None  # for the next reply that the client asks for
-        self.temperature: float | None = None  # only if the app set one: a chat server has its own default
+        self.settings = ResponseSettings()
+        self.toolbox = Toolbox(call, history, shared, self._tool_finished)
+        self._call, self._chat, self._history, self._listener = call, chat, history, listener
+        self._shared, self._tasks, self._temperature = shared, tasks, temperature
         self._user_speaking = False
-        self.toolbox = Toolbox(history, channel, shared.running_tools, self._tool_finished)
-        self._chat, self._channel, self._history, self._shared, self._tasks = chat, channel, history, shared, tasks
         self._draft: Draft | None = None
-        self._discard_speech: Callable[[], None] | None = None
+        self._anticipated = False  # the voice may have begun on a draft
         self._reply: asyncio.Task[None] | None = None
         self._detached = False  # that reply does not hold the floor, so losing the floor does not cancel it
         self._untold = False  # a tool has a result that the user has not been given
@@ -68,25 +54,24 @@ class Responder:
         self._turn_id: int | None = None  # the agent's, while it lasts
         self._closed = False
 
-    # What the agent tells it
+    # What the pipeline tells it
 
     def speculate(self, prompt: str | None, words: str) -> None:
         """The user's turn may be over."""
         if not self.toolbox.running and not self.replying:
-            draft = self._draft_for(self._history.messages(prompt, words), self.steering)
-            if self.steering.spoken:
+            draft = self._draft_for(self._history.messages(prompt, words), self.settings)
+            if self.settings.spoken:
                 self._tasks.create_task(self._anticipate(draft))
 
     def answer(self, wanted: ReplyWanted) -> None:
-        steering = (self.next_steering if wanted.requested else None) or self.steering
-        self.next_steering, self._before_tools = None, []
+        settings, self._before_tools = wanted.settings or self.settings, []
         if not wanted.requested and not self._history.awaits_answer:  # the turn was only noise
-            self._channel.inbox.put(AnswerText(wanted.reply, "", final=True))
-        elif steering.spoken:
-            self._begin(self._speak(wanted, steering), detached=False)
+            self._call.instruct(AnswerText(wanted.reply, "", final=True))
+        elif settings.spoken:
+            self._begin(self._speak(wanted, settings), detached=False)
         else:
-            self._channel.inbox.put(AnswerText(wanted.reply, "", final=True, withdrawn=True))
-            self._begin(self._write(wanted.prompt, steering), detached=True)
+            self._call.instruct(AnswerText(wanted.reply, "", final=True, withdrawn=True))
+            self._begin(self._write(wanted.prompt, settings), detached=True)
 
     def user_began(self) -> None:
         """A reply that does not hold the floor is now out of date too."""
@@ -97,8 +82,8 @@ class Responder:
     def user_finished(self, words: str) -> None:
         """In `duplex` mode the speech model is answering by itself, and a tool may have something to add."""
         self._user_speaking = False
-        if self._channel.options.mode == "duplex" and self._tools and (words or self._untold):
-            self._begin(self._add_aside(), detached=True)
+        if self._call.options.mode == "duplex" and self._tools(self.settings) and (words or self._untold):
+            self._begin(self._tell_results(), detached=True)
 
     def cancel(self, detached_too: bool = True) -> None:
         """Tools that have started go on."""
@@ -143,54 +128,55 @@ class Responder:
             self._reply.cancel()
         self._reply, self._detached = self._tasks.create_task(reply), detached
 
-    async def _speak(self, wanted: ReplyWanted, steering: ResponseSettings) -> None:
+    async def _speak(self, wanted: ReplyWanted, settings: ResponseSettings) -> None:
         def say(text: str) -> None:
             if text.strip():
-                self._channel.stopwatch.lap("chat", last=True)
-            self._channel.inbox.put(AnswerText(wanted.reply, text))
+                self._call.instruct(Lap("chat", last=True))
+            self._call.instruct(AnswerText(wanted.reply, text))
 
-        answered = await self._converse(wanted.prompt, steering, say, fill=True)
-        self._channel.outbox.put(answered)
-        self._channel.inbox.put(AnswerText(wanted.reply, "", final=True, withdrawn=bool(answered.calls)))
+        done = await self._converse(wanted.prompt, settings, say, fill=True)
+        self._call.tell(done)
+        self._call.instruct(AnswerText(wanted.reply, "", final=True, withdrawn=done.awaits_client))
 
-    async def _write(self, prompt: str | None, steering: ResponseSettings) -> None:
-        answered = await self._converse(prompt, steering, lambda text: self._channel.outbox.put(ResponseText(text)))
-        self._channel.outbox.put(dataclasses.replace(answered, spoken=False))
+    async def _write(self, prompt: str | None, settings: ResponseSettings) -> None:
+        done = await self._converse(prompt, settings, lambda text: self._call.tell(ResponseText(text)))
+        self._call.tell(dataclasses.replace(done, spoken=False))
 
-    async def _add_aside(self) -> None:
+    async def _tell_results(self) -> None:
         """Only what follows a tool's result is spoken. The rest, the speech model has covered by itself."""
-        prompt, pieces = self._channel.options.prompt, list[str]()
+        prompt, pieces = self._call.options.prompt, list[str]()
         prompt = f"{DEFAULT_PROMPT if prompt is None else prompt}\n\n{BACKGROUND_PROMPT}"
-        await self._converse(prompt, self.steering, deliver=None, on_result_told=pieces.append)
+        await self._converse(prompt, self.settings, deliver=None, on_result_told=pieces.append)
         if pieces:
-            self._channel.inbox.put(SayAtPause(pieces[0]))
+            self._call.instruct(SayAtPause(pieces[0]))
 
     def _tool_finished(self) -> None:
         """If its reply was cancelled and no other is coming, the result is told at the next pause."""
         self._untold = True
         if not (self.toolbox.running or self.replying or self._user_speaking or self._closed):
-            self._begin(self._add_aside(), detached=True)
+            self._begin(self._tell_results(), detached=True)
 
     # The loop
 
     async def _converse(
         self,
         prompt: str | None,
-        steering: ResponseSettings,
+        settings: ResponseSettings,
         deliver: Callable[[str], None] | None,
         fill: bool = False,
         on_result_told: Callable[[str], None] = lambda text: None,
     ) -> ResponseDone:
         """`deliver` takes the words as they come. With `fill`, it is also given one filler while tools run."""
-        history, tokens, spoken = steering.history or self._history, (0, 0, 0), False
+        history, tokens, spoken = self._history if settings.history is None else History(), (0, 0, 0), False
+        for edit in settings.history or ():
+            history.take(edit)
         for rounds_left in range(MAX_ROUNDS, -1, -1):
             if self.toolbox.running and await self._await_tools(deliver if fill else None):
                 fill, spoken = False, True
             messages = history.messages(prompt)
             if not deliver and messages[-1]["role"] == "assistant":
                 messages.pop()  # it was said meanwhile, and the chat model would take it for its own answer
-            draft = self._draft_for(messages, steering)
-            self._discard_speech = None  # the stream takes it over
+            draft = self._draft_for(messages, settings)
             async for piece in draft.pieces():
                 if deliver:
                     deliver(piece)
@@ -199,69 +185,68 @@ class Responder:
             spoken |= bool(draft.text.strip())
             calls = draft.calls[:MAX_CALLS] if rounds_left and not draft.error else []
             preamble = draft.text.strip() if deliver else ""  # the history keeps only what the user was given
-            for_client = self._start_tools(calls, preamble, steering)
-            if for_client or not calls:
+            awaits_client = self._start_tools(calls, preamble, settings)
+            if awaits_client or not calls:
                 break
             if deliver and preamble:  # it covers the wait, as a filler would
                 deliver(" ")
                 fill = False
-            steering = dataclasses.replace(steering, tool_choice="auto" if rounds_left > 1 else "none")
+            settings = dataclasses.replace(settings, tool_choice="auto" if rounds_left > 1 else "none")
             history = self._history
         if draft.error:
-            log.warning("Session %s: %s", self._channel.id, draft.error)
-            self._channel.outbox.put(ErrorEvent(code="answer_failed", message=draft.error))
+            log.warning("Session %s: %s", self._call.id, draft.error)
+            self._call.tell(ErrorEvent(code="answer_failed", message=draft.error))
         elif self._untold:
             self._untold = False
             on_result_told(draft.text)
-        return ResponseDone(spoken, for_client, finish.truncated, tokens, draft.error)
+        return ResponseDone(spoken, awaits_client, finish.truncated, tokens, draft.error)
 
-    @property
-    def _tools(self) -> dict[str, Tool]:
-        return {tool.name: tool for tool in (*self._shared.tools, *self._channel.options.tools)}
+    def _tools(self, settings: ResponseSettings) -> dict[str, Tool]:
+        return {tool.name: tool for tool in (*settings.tools, *self._shared.tools, *self._call.options.tools)}
 
-    def _start_tools(self, calls: list[ToolCall], preamble: str, steering: ResponseSettings) -> tuple[ToolCall, ...]:
-        """Returns those that are the client's to run. Ids are our own, since some servers repeat theirs."""
-        tools, for_client = self._tools, []
+    def _start_tools(self, calls: list[ToolCall], preamble: str, settings: ResponseSettings) -> bool:
+        """Returns whether one of them ends the reply. Ids are our own, since some servers repeat theirs."""
+        tools, ends_reply = self._tools(settings), False
         for call in (dataclasses.replace(call, id=f"c{secrets.token_hex(4)}") for call in calls):
-            if call.name not in tools and any(call.name == tool.name for tool in steering.client_tools):
-                for_client.append(call)
+            if not self.toolbox.start(tools.get(call.name), call, preamble):
+                ends_reply = True
                 continue
-            self._channel.stopwatch.lap("chat")
-            self.toolbox.start(tools.get(call.name), call, preamble)
+            self._call.instruct(Lap("chat"))
             self._before_tools += [preamble] if preamble else []
             preamble = ""
             if self._turn_id is not None:  # what is said from here on follows the result
                 self._history.add(self._turn_id, "assistant")
-        return tuple(for_client)
+        return ends_reply
 
     async def _await_tools(self, say: Callable[[str], None] | None) -> bool:
         """Returns whether a filler was said: a tool's own at once, or else the stock one if the wait grows long."""
         running = self.toolbox.running.copy()
         filler = next((tool.filler for tool in running.values() if tool and tool.filler is not None), None)
-        if say and filler is None and self._channel.options.realtime:
+        if say and filler is None and self._call.options.realtime:
             _, slow = await asyncio.wait(running, timeout=FILLER_AFTER_S)
-            self._channel.stopwatch.lap("tools")
-            filler = FILLER if slow and self._channel.speech_options.language in (None, "auto", "en") else None
+            self._call.instruct(Lap("tools"))
+            language = self._call.options.in_language(self._listener.language).language
+            filler = FILLER if slow and language in (None, "auto", "en") else None
         if say and filler:
             self._before_tools.append(filler)
             say(f"{filler}\n")
         await asyncio.wait(running)  # cancelling this wait leaves them running
-        self._channel.stopwatch.lap("tools")
+        self._call.instruct(Lap("tools"))
         return bool(say and filler)
 
     # Drafts
 
-    def _draft_for(self, messages: list[Message], steering: ResponseSettings) -> Draft:
+    def _draft_for(self, messages: list[Message], settings: ResponseSettings) -> Draft:
         """The speculative one, if it asked the same."""
-        options = self._channel.options
-        if steering.briefing:
+        options = self._call.options
+        if settings.briefing:
             prompts = 1 if messages and messages[0]["role"] == "system" else 0
-            messages.insert(prompts, {"role": "system", "content": steering.briefing})
-        messages += [{"role": "system", "content": steering.instructions}] if steering.instructions else []
-        specs = [tool.spec for tool in ({tool.name: tool for tool in steering.client_tools} | self._tools).values()]
-        temperature = 0 if options.greedy else self.temperature
+            messages.insert(prompts, {"role": "system", "content": settings.briefing})
+        messages += [{"role": "system", "content": settings.instructions}] if settings.instructions else []
+        specs = [tool.spec for tool in self._tools(settings).values()]
+        temperature = 0 if options.greedy else self._temperature
         request = ChatRequest(
-            messages, specs, steering.tool_choice, steering.max_tokens, options.seed, temperature, self._channel.id
+            messages, specs, settings.tool_choice, settings.max_tokens, options.seed, temperature, self._call.id
         )
         if not self._draft or self._draft.request != request or self._draft.error:
             self._drop_draft()
@@ -270,17 +255,22 @@ class Responder:
 
     async def _anticipate(self, draft: Draft) -> None:
         """Have the voice make the first clause while the turn is still ending."""
-        channel = self._channel
+        self._discard_anticipated()
         async for _ in draft.pieces():
-            if draft is not self._draft or self.replying or self._discard_speech:
+            if draft is not self._draft or self.replying or len(draft.text) > MAX_ANTICIPATED_CHARS:
                 return
-            self._discard_speech = self._shared.anticipate(
-                channel.persona, channel.speech_options, draft.text, draft.done
-            )
+            if draft.text:
+                self._call.instruct(Anticipate(draft.text, draft.done))
+                self._anticipated = True
+
+    def _discard_anticipated(self) -> None:
+        """It does no harm if the voice has gone on to say it."""
+        if self._anticipated:
+            self._call.instruct(Anticipate(""))
+        self._anticipated = False
 
     def _drop_draft(self) -> None:
         if self._draft:
             self._draft.cancel()
-        if self._discard_speech:
-            self._discard_speech()
-        self._draft = self._discard_speech = None
+            self._discard_anticipated()
+        self._draft = None

@@ -1,87 +1,87 @@
-"""Runs one call's tools. Each runs exactly once: nothing that happens in the conversation stops or repeats it."""
+"""Runs one call's tools, wherever they live. Nothing that happens in the conversation stops or repeats one."""
 
 import asyncio
 import json
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
+from duplex.agent.call import AgentsCall
 from duplex.agent.history import History
-from duplex.commands import AddMessage, ToolResult
+from duplex.commands import ToolResult
 from duplex.events import ToolCall, ToolEvent
-from duplex.runtime.mailbox import Channel
-from duplex.tools import MAX_RESULT_CHARS, Tool
+from duplex.tools import MAX_RESULT_CHARS, Tool, parse_arguments
 
 REMOTE_GRACE_S = 5.0  # beyond the tool's own timeout, which the client applies
 TICK_S = 0.25
 
 
-class Toolbox:
-    def __init__(
-        self, history: History, channel: Channel, keep: set[asyncio.Task[None]], on_result: Callable[[], None]
-    ) -> None:
-        """`keep` is the engine's, since a tool may outlive its call."""
-        self.running: dict[asyncio.Task[None], Tool | None] = {}
-        self._history, self._channel, self._keep, self._on_result = history, channel, keep, on_result
-        self._remote: dict[str, asyncio.Future[ToolResult]] = {}
+@dataclass
+class EngineTools:
+    """What all of an engine's calls share."""
 
-    def start(self, tool: Tool | None, call: ToolCall, preamble: str) -> None:
+    tools: Sequence[Tool] = ()  # from MCP servers
+    running: set[asyncio.Task[None]] = field(default_factory=set)  # a tool may outlive its call
+
+
+class Toolbox:
+    """A tool that has no `invoke` is the client's: it is sent the `ToolCall`, and answers with a `ToolResult`."""
+
+    def __init__(self, call: AgentsCall, history: History, shared: EngineTools, on_result: Callable[[], None]) -> None:
+        self.running: dict[asyncio.Task[None], Tool | None] = {}
+        self._call, self._history, self._shared, self._on_result = call, history, shared, on_result
+        self._awaited: dict[str, asyncio.Future[ToolResult]] = {}
+
+    def start(self, tool: Tool | None, call: ToolCall, preamble: str) -> bool:
+        """Returns whether the reply is to wait for it. If not, the client adds the call to the history."""
+        if tool and tool.ends_reply and parse_arguments(call.arguments) is not None:
+            self._call.tell(call)
+            return False
         self._history.add_call(call, preamble)
         task = asyncio.create_task(self._run(tool, call))
         self.running[task] = tool
-        self._keep.add(task)
+        self._shared.running.add(task)
         task.add_done_callback(self._finished)
+        return True
 
     def _finished(self, task: asyncio.Task[None]) -> None:
-        self._keep.discard(task)
+        self._shared.running.discard(task)
         del self.running[task]
         self._on_result()
 
-    def take_result(self, result: ToolResult) -> None:
-        """A late or repeated one is ignored."""
-        if (waiting := self._remote.get(result.id)) and not waiting.done():
+    def take_result(self, result: ToolResult) -> bool:
+        """Returns whether a reply was waiting for it."""
+        if (waiting := self._awaited.get(result.id)) and not waiting.done():
             waiting.set_result(result)
-
-    def take_note(self, note: AddMessage) -> None:
-        """The model reads it along with the results that it is waiting for."""
-        self._history.remember(note)
+        return waiting is not None
 
     def client_left(self) -> None:
-        for call_id in self._remote:
+        for call_id in self._awaited:
             self.take_result(ToolResult(call_id, error="The call ended."))
 
     async def _run(self, tool: Tool | None, call: ToolCall) -> None:
-        arguments, result = _parsed(call.arguments), None
+        arguments, result = parse_arguments(call.arguments), None
         if tool is None:
             error: str | None = "There is no such tool."
         elif arguments is None:
-            error = "The arguments must be a JSON object, so it was not run."
+            error = "The arguments must be a JSON object, with finite numbers, so it was not run."
         elif tool.invoke:
             result, error = await tool.run(arguments)
         else:
             result, error = await self._ask_client(tool, ToolCall(call.id, call.name, json.dumps(arguments)))
-        self._history.edit(
-            call.id, f"Error: {error}" if error is not None else (result or "Done.")[: MAX_RESULT_CHARS + 20]
-        )
-        self._channel.outbox.put(ToolEvent(name=call.name, arguments=arguments or {}, result=result, error=error))
+        told = f"Error: {error}" if error is not None else (result or "Done.")[: MAX_RESULT_CHARS + 20]
+        self._history.edit(call.id, told)
+        self._call.tell(ToolEvent(name=call.name, arguments=arguments or {}, result=result, error=error))
 
     async def _ask_client(self, tool: Tool, call: ToolCall) -> tuple[str | None, str | None]:
-        result = self._remote[call.id] = asyncio.get_running_loop().create_future()
-        self._channel.outbox.put(call)
+        result = self._awaited[call.id] = asyncio.get_running_loop().create_future()
+        self._call.tell(call)
         left_s = tool.timeout_s + REMOTE_GRACE_S
         while left_s > 0 and not result.done():
             await asyncio.wait([result], timeout=TICK_S)
-            if not self._channel.suspended:  # a client that has dropped brings the result when it resumes
+            if not self._call.away:  # a client that has dropped brings the result when it resumes
                 left_s -= TICK_S
-        del self._remote[call.id]
+        del self._awaited[call.id]
         if not result.done():
             return None, tool.timed_out
         answer = result.result()
         return (answer.result or "", None) if answer.error is None else (None, answer.error)
-
-
-def _parsed(arguments: str) -> dict[str, Any] | None:
-    try:
-        value = json.loads(arguments or "{}", parse_constant=int)  # NaN is not JSON, and `int` refuses it
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None

@@ -1,26 +1,22 @@
-"""One call's judge: it tells the turn machine when the user has finished, and what speech over the agent means."""
+"""One call's turn detector: it says when the user has finished, and what speech over the agent means."""
 
 import asyncio
 import logging
 import math
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 
 import numpy as np
 
+from duplex.agent.call import AgentsCall
 from duplex.agent.user_turn import Listener, UserTurn
 from duplex.backends.smart_turn import WINDOW_S
-from duplex.backends.turn_model import TurnModel
 from duplex.commands import EndingVerdict, OverlapVerdict
 from duplex.errors import DuplexError
 from duplex.events import AgentEvent, ClassifyOverlap, ClassifyPause, TranscriptEvent, TurnEvent, UserFrame
 from duplex.frames import Pcm, frames_in
-from duplex.runtime.mailbox import Channel
-from duplex.streaming.buffers import EventQueue
 from duplex.turns.verdicts import LONGEST_SILENCE_MS
 from duplex.turns.words import Ending, asks_for_digits, ending, is_question, wants_the_floor
-
-MAX_EVENTS = 1000
 
 # Pauses inside a turn get rarer by a constant factor with each moment that passes, so the wait for a given risk of
 # cutting in grows with the logarithm of the odds that more is coming.
@@ -44,10 +40,14 @@ class TurnDetector:
     """Every question gets a verdict unless a newer one replaces it, since an offline call waits for it."""
 
     def __init__(
-        self, channel: Channel, model: TurnModel, tasks: asyncio.TaskGroup, listener: Listener | None = None
+        self,
+        call: AgentsCall,
+        finished: Callable[[Pcm], Awaitable[float]] | None,
+        listener: Listener | None,
+        tasks: asyncio.TaskGroup,
     ) -> None:
-        self._channel, self._model, self._tasks, self._listener = channel, model, tasks, listener
-        self._capabilities = channel.capabilities
+        """`finished` is the turn model's, if there is one."""
+        self._call, self._finished, self._listener, self._tasks = call, finished, listener, tasks
         self._frames: deque[Pcm] = deque(maxlen=frames_in(WINDOW_S * 1000))
         self._task: asyncio.Task[None] | None = None
         self._agent_said = ""  # just before the user's turn
@@ -69,17 +69,17 @@ class TurnDetector:
             case ClassifyOverlap():
                 self._begin(self._classify_overlap(event))
 
-    def _begin(self, judging: Coroutine[None, None, None]) -> None:
+    def _begin(self, work: Coroutine[None, None, None]) -> None:
         self.stop()
-        self._task = self._tasks.create_task(judging)
+        self._task = self._tasks.create_task(work)
 
     def stop(self) -> None:
         if self._task:
             self._task.cancel()
 
     async def _classify_pause(self, number: int, recent: list[Pcm], frames: list[UserFrame]) -> None:
-        """The words and the sound are judged side by side. The sound is quicker, so it has a verdict of its own."""
-        send = self._channel.inbox.put
+        """The words and the sound are classified side by side. The sound is quicker, so it has a verdict of its own."""
+        send = self._call.instruct
         async with asyncio.TaskGroup() as both:
             reading = both.create_task(self._read_ending(frames))
             finished = await self._sounds_finished(recent)
@@ -90,11 +90,9 @@ class TurnDetector:
 
     async def _sounds_finished(self, recent: list[Pcm]) -> float | None:
         try:
-            return (
-                await self._model.finished(np.concatenate(recent)) if self._capabilities.intonation and recent else None
-            )
+            return await self._finished(np.concatenate(recent)) if self._finished and recent else None
         except DuplexError as error:
-            log.warning("Session %s: the turn model failed. %s", self._channel.id, error.message)
+            log.warning("Session %s: the turn model failed. %s", self._call.id, error.message)
             return None
 
     async def _read_ending(self, frames: list[UserFrame]) -> Ending:
@@ -106,7 +104,7 @@ class TurnDetector:
 
     async def _classify_overlap(self, asked: ClassifyOverlap) -> None:
         text = await self._words(list(asked.frames))
-        self._channel.inbox.put(OverlapVerdict(asked.number, text, wants_the_floor(text or "", asked.whole)))
+        self._call.instruct(OverlapVerdict(asked.number, text, wants_the_floor(text or "", asked.whole)))
 
     async def _words(self, frames: list[UserFrame]) -> str | None:
         """None if the transcriber fails. The turn's own transcript will report that."""
@@ -115,24 +113,3 @@ class TurnDetector:
             return await self._listener.words(frames)
         except DuplexError:
             return None
-
-
-class LoneJudge:
-    """Follows a call that has no agent, for the turn model's sake."""
-
-    def __init__(self, channel: Channel, model: TurnModel) -> None:
-        self._channel, self._tasks = channel, asyncio.TaskGroup()
-        self._events: EventQueue[AgentEvent] = EventQueue(MAX_EVENTS)
-        self._detector = TurnDetector(channel, model, self._tasks)
-        channel.agent_events = self._events
-
-    async def run(self) -> None:
-        try:
-            async with self._tasks:
-                while event := await self._events.get():
-                    self._detector.take(event)
-                self._detector.stop()
-            self._channel.close()
-        except Exception:
-            log.exception("A failure ended session %s", self._channel.id)
-            self._channel.fail()

@@ -17,7 +17,7 @@ TAIL_FRAMES = 3  # of the silence after the speech. The rest would only cost tim
 
 
 class Listener:
-    """One call's transcriber. The judge, the early answer and the transcript share the words that it finds."""
+    """One call's transcriber. The turn detector, the early answer and the transcript share the words that it finds."""
 
     def __init__(self, hear: Callable[[Pcm, str | None], Awaitable[Transcription]]) -> None:
         """`hear` takes speech, and the language that was heard before it."""
@@ -59,6 +59,3 @@ class UserTurn:
         """The turn's words up to the end of `frames`."""
         new = await self._listener.words(frames)
         return f"{self.text} {new}".strip()[-MAX_TEXT_CHARS:]
-
-    def keep(self, text: str) -> None:
-        self.text = text

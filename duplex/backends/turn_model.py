@@ -2,61 +2,50 @@
 
 import logging
 from pathlib import Path
-from typing import Literal
 
+from duplex.backends.base import Backend
 from duplex.errors import DuplexError
 from duplex.frames import SILENT_FRAME, Pcm
 from duplex.options import EngineOptions
 from duplex.system.hub import hub_file, is_hub_name
 from duplex.system.process import ModelProcess
-from duplex.turns.verdicts import Capabilities
+from duplex.turns.values import Capabilities
 
 REPOSITORY, FILE = "pipecat-ai/smart-turn-v3", "smart-turn-v3.2-cpu.onnx"
 
 log = logging.getLogger("duplex")
 
 
-class TurnModel:
-    def __init__(self, options: EngineOptions) -> None:
-        self._name, self._hears_voices = options.turn_model, options.detector != "energy"
-        self._process: ModelProcess | None = None
-        self.processes: tuple[ModelProcess, ...] = ()
+class TurnModel(Backend):
+    def __init__(self, options: EngineOptions, hears_voices: bool) -> None:
+        """`hears_voices` is the speech detector's."""
+        self._name, self._hears_voices = options.turn_model, hears_voices
+        # With every other part on a server the default stays out too, or every call would queue for its one process.
+        self._all_remote = bool(options.stt_url and options.tts_url and (options.llm_url or not options.llm_model))
 
     def load(self) -> None:
         """An engine does without the default model if it cannot be had, but not without one that was named."""
-        if not self._hears_voices:
-            if self._name:
-                raise DuplexError("invalid_option", "turn_model needs Silero: to the energy detector, noise is speech.")
+        if self._name and not self._hears_voices:
+            raise DuplexError("invalid_option", "turn_model needs Silero: to the energy detector, noise is speech.")
+        if not self._hears_voices or (self._all_remote and not self._name):
             return
         try:
-            path = _find(self._name or REPOSITORY)
-            self._process = ModelProcess(
-                "duplex.backends.smart_turn.SmartTurn", path, role="turn model", essential=False
-            )
-            self._process.prepare("finished", SILENT_FRAME).result()
-            self.processes = (self._process,)
+            target, path = "duplex.backends.smart_turn.SmartTurn", _find(self._name or REPOSITORY)
+            self.processes = (ModelProcess(target, path, role="turn model", essential=False),)
+            self.processes[0].prepare("finished", SILENT_FRAME).result()
         except DuplexError as error:
-            self.close()
             if self._name:
                 raise
+            self.close()
+            self.processes = ()
             log.warning("There is no turn model, so turns end by their words or by silence. %s", error.message)
 
-    def ends_turns_by(self, transcribes: bool) -> Literal["model", "words", "silence"]:
-        return "model" if self._process else "words" if transcribes and self._hears_voices else "silence"
-
-    def capabilities(self, transcribes: bool) -> Capabilities:
-        return Capabilities(self._hears_voices, self._process is not None, transcribes and self._hears_voices)
+    def capabilities(self, transcribed: bool) -> Capabilities:
+        return Capabilities(self._hears_voices, bool(self.processes), transcribed and self._hears_voices)
 
     async def finished(self, pcm: Pcm) -> float:
         """The probability that the turn which ends with `pcm` is complete."""
-        if not self._process:
-            raise DuplexError("engine_stopped", "The engine has stopped.")
-        return float(await self._process.call("finished", pcm))
-
-    def close(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            process.close()
+        return float(await self.processes[0].call("finished", pcm))
 
 
 def _find(name: str) -> Path:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duplex.engine import Engine
+from duplex.engine import Engine, runtime_of
 from duplex.errors import DuplexError
 from duplex.frames import FRAME_S, FRAME_SAMPLES, SAMPLE_RATE, Pcm
 from duplex.models.personaplex.model import PersonaPlex
@@ -56,17 +56,17 @@ async def run_callers(
     errors: list[str] = []
     callers: list[asyncio.Task[None]] = []
     speech = recorded_speech()
-    async with Engine._from_model(model, detector=detector) as engine, asyncio.TaskGroup() as group:
-        assert engine._runtime
-        stats = engine._runtime.worker.stats
+    async with Engine(model, detector=detector) as engine, asyncio.TaskGroup() as group:
+        worker = runtime_of(engine).worker
         for count in rising_counts(most):
-            frames, late_frames = stats.frames, stats.late_frames
+            frames, late_frames = worker.core.stats.frames, worker.stats.late_frames
             while len(callers) < count and not errors:
                 settled, words = asyncio.Event(), np.roll(speech, 7 * len(callers), 0)  # not all in unison
                 callers.append(group.create_task(_call(engine.session(mode="duplex"), words, settled, errors)))
                 await settled.wait()
             await asyncio.sleep(seconds)
-            rounds.append(Round(len(callers), stats.frames - frames, stats.late_frames - late_frames, errors.copy()))
+            frames, late_frames = worker.core.stats.frames - frames, worker.stats.late_frames - late_frames
+            rounds.append(Round(len(callers), frames, late_frames, errors.copy()))
             report(rounds[-1])
             if errors or rounds[-1].late_frames > OVERLOADED_SHARE * rounds[-1].frames:
                 break

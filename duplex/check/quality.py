@@ -16,7 +16,8 @@ from duplex.models.personaplex.load import load_plain
 from duplex.models.personaplex.model import PersonaPlex
 from duplex.models.personaplex.scoring import Prediction, predict
 from duplex.models.personaplex.stepper import Stepper
-from duplex.options import Bits, EngineOptions
+from duplex.options import EngineOptions
+from duplex.options.engine import Bits
 
 NARROW: tuple[Bits, ...] = (8, 4)
 

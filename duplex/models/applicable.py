@@ -11,13 +11,9 @@ from typing import Any
 from duplex.errors import DuplexError
 from duplex.models.base import Model
 from duplex.options import EngineOptions
+from duplex.options.rules import declared
 from duplex.system.hub import is_hub_name
 
-PERSONAPLEX_ONLY = (
-    *("device", "dtype", "window", "cache_gb", "host_cache_gb", "batch_invariant"),
-    *("cache_bits", "weight_bits", "int8_cache", "int8_weights"),
-    *("tokenizer", "lm_weights", "mimi_weights", "config_path"),
-)
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".pt", ".bin")
 
 log = logging.getLogger("duplex")
@@ -42,13 +38,12 @@ def check_named_files(options: EngineOptions) -> None:
 def warn_of_unused_options(options: EngineOptions, model: Model[Any], is_cascade: bool) -> None:
     if is_cascade:
         defaults = EngineOptions(device="cpu" if options.device == "cpu" else None)
-        if unused := [name for name in PERSONAPLEX_ONLY if getattr(options, name) != getattr(defaults, name)]:
+        names = declared(EngineOptions, "personaplex")
+        if unused := [name for name in names if getattr(options, name) != getattr(defaults, name)]:
             log.warning("These options have no effect on the cascade, which runs on the CPU: %s.", ", ".join(unused))
-    if options.llm_api_key and not options.llm_url:
-        log.warning("llm_api_key has no effect without llm_url.")
-    for name in ("tts_model", "tts_api_key"):
-        if getattr(options, name) and not options.tts_url:
-            log.warning("%s has no effect without tts_url.", name)
+    for name in ("llm_api_key", "stt_api_key", "tts_api_key", "tts_model"):
+        if getattr(options, name) and not getattr(options, url := f"{name[:3]}_url"):
+            log.warning("%s has no effect without %s.", name, url)
     if options.voices and options.tts_url:
         log.warning("voices has no effect with tts_url: the speech server has its own.")
     if options.max_sessions and model.capacity.sessions < options.max_sessions:

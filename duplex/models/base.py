@@ -4,14 +4,18 @@ import enum
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from duplex.cache.pages import PageTable
 from duplex.errors import DuplexError
 from duplex.events import Codes, ErrorEvent, WarningEvent
-from duplex.frames import Pcm, level
-from duplex.options import SILENCE_MS, Mode, SessionOptions
+from duplex.frames import Pcm, Said, Tokens, level
+from duplex.options import Mode, SessionOptions
+from duplex.options.session import SILENCE_MS
 from duplex.scheduler.costs import Costs
 from duplex.scheduler.job import Backlog, Capacity, Move
 from duplex.system.process import ModelProcess
@@ -41,6 +45,7 @@ class ModelInfo:
     notice: str | None = None  # something that the operator should know
     has_codes: bool = False  # its frames are tokens, which a call can ask for
     batch_invariant: bool = False  # a call's results do not depend on other calls, to the last bit
+    chunk_frames: int = 1  # with `batch_invariant`, it encodes and prefills this many at a time
     adapters: tuple[str, ...] = ()  # the LoRA adapters that a call may name
     silence_ms: int = SILENCE_MS  # that ends a user's turn, unless the call sets its own
 
@@ -136,6 +141,15 @@ class Span(Generic[S]):
     count: int
 
 
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """Natural-log probabilities of what the agent said, for each 80 ms frame, given all that came before."""
+
+    audio: NDArray[np.float32] = field(repr=False)  # [frames, 8]: the first code is semantic, and the rest acoustic
+    text: NDArray[np.float32] | None = field(repr=False)  # [frames], or None if the agent's text is not known
+    reused_frames: int  # at its start, which an earlier recording had in common with it
+
+
 class Scorer(Protocol):
     """A recorded conversation inside a model, which encodes it and then scores it, a few frames at a time."""
 
@@ -151,11 +165,13 @@ class Scorer(Protocol):
     def advance(self, table: PageTable, count: int) -> None:
         """Encode `count` frames while any are left to encode. After that, prefill and score them."""
 
+    def result(self) -> Scores: ...
+
 
 class Model(ABC, Generic[S]):
-    """`prepare`, `prepare_speech` and `anticipate` may run on any thread.
+    """`prepare`, `prepare_speech` and `scorer` take and give only values, and may run on any thread.
 
-    The rest runs on the worker, and returns when the device is done.
+    The rest runs in the core's pass, and returns when the device is done.
     """
 
     info: ModelInfo
@@ -197,6 +213,10 @@ class Model(ABC, Generic[S]):
         """Begin a step, and return a function that waits for its outputs. A GPU works on meanwhile."""
         outputs = self.step(rows)
         return lambda: outputs
+
+    def scorer(self, persona: Any, lora: str | None, sides: Sequence[Pcm | Tokens], text: list[Said] | None) -> Scorer:
+        """For a model that `has_codes`. `sides` are the agent's and the user's, of one length."""
+        raise NotImplementedError
 
     def warm_up(self) -> None:
         """Before a server's first call: do now what would otherwise hold up the others when a caller first needs it."""

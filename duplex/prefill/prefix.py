@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from duplex.cache.pages import PagePool
 
+MAX_PREFIX_PAGES = 1024
+
 
 class PrefixCache:
     """Holds one reference to each of at most `limit` pages. A key hashes a page and all that precede it."""

@@ -1,214 +1,225 @@
-"""One call on the worker: carries values between its channel, its conversation and its stream."""
+"""One call on the worker: carries values between its mailbox, its conversation and the core."""
 
 import contextlib
 import logging
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from duplex.core.stats import Stats
-from duplex.events import (
-    AgentEvent,
-    AudioEvent,
-    CallerFrame,
-    ClientEvent,
-    FrameTrace,
-    TimingEvent,
-    TurnEvent,
-    WarningEvent,
-)
-from duplex.frames import FRAME_MS, FRAME_S, Pcm
-from duplex.models.base import Output, Row, Stream
+from duplex.commands import Command, Lap
+from duplex.core.messages import Report, Request, StepResult
+from duplex.events import AgentEvent, AudioEvent, CallerFrame, ClientEvent, FrameTrace, WarningEvent
+from duplex.frames import FRAME_S
+from duplex.models.base import ModelInfo
 from duplex.options import SessionOptions
-from duplex.runtime.mailbox import Channel
-from duplex.scheduler.job import Demand, Job, Phase
+from duplex.runtime.mailbox import InputFrame, Mailbox
+from duplex.runtime.recorder import Recording
+from duplex.runtime.stats import CallStats
+from duplex.runtime.stopwatch import Stopwatch
+from duplex.scheduler.job import Demand, Phase
 from duplex.streaming.buffers import SLOW_READER_S, slow_reader
 from duplex.streaming.pacing import Frame
-from duplex.system.share import due_wait
+from duplex.system.share import Share, due_wait
 from duplex.turns.conversation import Conversation
-from duplex.turns.table import State
-from duplex.turns.user_audio import MAX_FRAMES
-from duplex.turns.values import Progress, Restart, Speak, Status, StopSpeaking
+from duplex.turns.values import ModelOp, Setup, Speak, Status, Step
 
-NO_SCRIPT = Progress()
-SLOW_REPLY_MS = 3000  # and it is logged
+MAX_UNCONFIRMED_CHARS = 1000  # of text for the model. Then the call waits to learn what reading it cost
 
 log = logging.getLogger("duplex")
 
 
+class Arrival(NamedTuple):
+    """A new call, as its handle gives it to the worker."""
+
+    mailbox: Mailbox
+    options: SessionOptions
+    persona: Any
+    setup: Setup
+    recording: Recording | None = None
+    share: Share | None = None  # on a server, the time that is spent on the call is charged to it
+    recovering: Callable[[], bool] = lambda: False
+
+
 class Call:
-    def __init__(
-        self,
-        channel: Channel,
-        stream: Stream,
-        job: Job,
-        detector_state: Any,
-        reset: Callable[[Job], None],
-        stats: Stats,
-        silence_ms: int,
-    ) -> None:
-        self.channel, self.stream, self.job, self.detector_state = channel, stream, job, detector_state
-        self.undetected: deque[Frame] = deque()
-        self.wake_at = math.inf  # when the clock will next have a frame for it
-        self.has_work = True  # otherwise, a pass leaves it alone until then or until there is input
-        self.conversation = Conversation(
-            channel.options,
-            model_takes_audio=bool(job.backlog),
-            has_transcriber=channel.follower_transcribes,
-            has_answerer=channel.follower_answers,
-            is_recorded=channel.recording is not None,
-            capabilities=channel.capabilities,
-            silence_ms=silence_ms,
-        )
-        self._reset_cache, self._stats = reset, stats
-        self._spoken_with: tuple[SessionOptions, str | None] = channel.options, None
-        self._arrivals: deque[tuple[int, float]] = deque(maxlen=512)  # each frame's end in ms, and when it came
-        self._replies = 0
+    """While the core has one of its steps, the conversation stands still. To act on a command, it recalls the step."""
+
+    def __init__(self, arrival: Arrival, model: ModelInfo, stats: CallStats, detector_state: Any) -> None:
+        self.mailbox, self.detector_state = arrival.mailbox, detector_state
+        self.conversation = Conversation(arrival.options, arrival.setup, model)
+        self.undetected: deque[InputFrame] = deque()
+        self.wake_at = math.inf  # when the clock will next have something for it
+        self.has_work = False  # otherwise, a pass leaves it alone until then, or until there is input or a report
+        self._arrival, self._stats = arrival, stats
+        self._realtime, self._takes_turns = arrival.options.realtime, arrival.options.mode == "turn"
+        self._stopwatch = Stopwatch(self.mailbox.id, self._realtime, stats)
+        self._collected: deque[InputFrame | Command] = deque()
+        self._speech_ms: deque[int] = deque()  # of the collected frames that have been through the detector
         self._full_since = math.inf
         self._held_until = -math.inf  # its caller has had its share of the worker for now
         self._playout_due = -math.inf  # when the listener needs the reply's next frame
 
+        self._ops: list[ModelOp] = []  # not sent yet
+        self._unconfirmed = self._unconfirmed_chars = 0  # requests with ops that the core has not reported on
+        self._demand = Demand(Phase.CONNECTING)  # the last that was sent
+        self._step: Step | None = None  # that the core has
+        self._recalling = self._backlogged = False
+
+    def is_live_beside(self, share: Share) -> bool:
+        return self._realtime and self._arrival.share is not share
+
+    # Input
+
     def collect(self) -> None:
-        for item in self.channel.inbox.collect():
-            self.conversation.receive(item)
-            if isinstance(item, Frame):
-                self.undetected.append(item)
-                self._arrivals.append(((item.index or 0) * FRAME_MS + FRAME_MS, item.arrived))
+        items = self.mailbox.inbox.collect()
+        self._collected += items
+        self.undetected += [item for item in items if isinstance(item, InputFrame)]
 
-    def advance(self, now: float) -> Demand:
-        """Work through the input until a frame needs a step, or there is no more."""
-        channel, conversation = self.channel, self.conversation
-        if not channel.ready:
-            if not self.job.caught_up or (self.job.always_speaking and not self.job.can_step):
-                return Demand(Phase.CONNECTING)
-            conversation.start(now)
-            channel.ready = True
-            channel.outbox.changed.notify()
+    def detected(self, speech_ms: int) -> None:
+        """For each frame that is taken from `undetected`, in order."""
+        self._speech_ms.append(speech_ms)
 
-        paused = True
-        if not channel.suspended:
-            self._close_if_reader_stalled(now)
-            if now >= self._held_until:
-                with channel.share or contextlib.nullcontext():
-                    paused = self._take_input(now).reader_behind
-            channel.inbox.keep_only(len(conversation.input))
-        if conversation.over:
-            channel.close() if channel.agent_events is None else channel.agent_events.close()
-        self.wake_at = math.inf if paused else conversation.wake_at
-        if self._held_until >= now:
+    def _hand_over(self) -> None:
+        while self._collected:
+            item = self._collected.popleft()
+            if isinstance(item, InputFrame):
+                self._stopwatch.arrived(item)
+                self.conversation.receive(Frame(*item, self._speech_ms.popleft()))
+            elif isinstance(item, Lap):
+                self._stopwatch.lap(item)
+            else:
+                self.conversation.receive(item)
+
+    def advance(self, now: float) -> Request | None:
+        """Work through the input until a frame needs a step, or there is no more. Returns any news for the core."""
+        mailbox, conversation = self.mailbox, self.conversation
+        self.has_work, self.wake_at = bool(self.undetected), math.inf
+        if self.undetected:  # a burst is detected whole, since what is skipped depends on what follows
+            return None
+        self._hand_over()
+        if not mailbox.ready or self._recalling:
+            return None
+        if self._step:
+            self._recalling = conversation.can_act_before_step and not mailbox.away
+            return Request(mailbox.id, (), self._demand, None) if self._recalling else None
+
+        if mailbox.away:
+            self.has_work = True
+        elif now < self._held_until:
             self.wake_at = self._held_until
-        self.has_work = paused or conversation.has_work
-        return conversation.demand()
+        else:
+            self._close_if_reader_stalled(now)
+            with self._arrival.share or contextlib.nullcontext():
+                paused = self._take_input(now).reader_behind
+            self.has_work = paused or conversation.has_work
+            self.wake_at = self._held_until if self._held_until >= now else math.inf if paused else conversation.wake_at
+        mailbox.inbox.keep_only(conversation.queued)
+        if conversation.over:  # the agent's pipeline closes the outbox, once it has caught up
+            mailbox.close() if mailbox.agent_events is None else mailbox.agent_events.close()
+        return self._request()
 
     def _take_input(self, now: float) -> Status:
-        conversation = self.conversation
-        while conversation.advance(now, status := self._status()):
-            self._dispatch()
-            if conversation.pcm is not None and not conversation.input:
-                return status  # only its step is left to do
+        conversation, status = self.conversation, self._status()
+        while self._unconfirmed_chars < MAX_UNCONFIRMED_CHARS and conversation.advance(now, status):
+            self._dispatch(now)
+            if not conversation.queued and conversation.step:
+                return status
             if (wait := due_wait()) is not None:
                 self._held_until = now + wait
                 return status
-        self._dispatch()
+            status = self._status()
+        self._dispatch(now)
         return status
 
     def _close_if_reader_stalled(self, now: float) -> None:
-        self._full_since = min(self._full_since, now) if self.channel.outbox.full else math.inf
+        self._full_since = min(self._full_since, now) if self.mailbox.outbox.full else math.inf
         if now - self._full_since > SLOW_READER_S:
-            self.channel.close(slow_reader())
+            self.mailbox.close(slow_reader())
 
     def _status(self) -> Status:
-        stream, outbox, agent_events = self.stream, self.channel.outbox, self.channel.agent_events
-        recording_behind = self.channel.recording and self.channel.recording.full and not self.job.realtime
-        # `clear` acts on what has been encoded, so a call that must repeat exactly does not run ahead of the encoder.
-        encoder_behind = 1 < self.job.chunk <= self.conversation.user.to_encode and not self.job.realtime
-        held = bool(recording_behind) or encoder_behind
-        scripted = self.conversation.script.utterance
-        recovering = self.conversation.machine.state is State.STARTING and self.channel.recovering()
-        return Status(
-            Progress(stream.to_say, stream.needs_text, stream.synthesising, recovering) if scripted else NO_SCRIPT,
-            outbox.droppable_frames,
-            reader_behind=outbox.full or (agent_events is not None and agent_events.full) or held,
-            model_behind=self.job.to_prefill > self.job.table.context + MAX_FRAMES,
-        )
+        outbox, agent_events, recording = self.mailbox.outbox, self.mailbox.agent_events, self._arrival.recording
+        behind = outbox.full or (agent_events is not None and agent_events.full)
+        behind |= recording is not None and not self._realtime and recording.full
+        recovering = self.conversation.reply_is_starting and self._arrival.recovering()
+        return Status(outbox.droppable_frames, behind, self._backlogged, recovering)
 
-    def _dispatch(self) -> None:
-        channel, machine = self.channel, self.conversation.machine
-        if machine.options is not self._spoken_with[0] or channel.heard_language != self._spoken_with[1]:
-            self._spoken_with = machine.options, channel.heard_language
-            self.stream.configure(channel.for_speech(machine.options))
-        for outcome in self.conversation.drain():
-            if isinstance(outcome, AudioEvent):  # nearly all are
-                channel.outbox.put(outcome)
-                continue
-            timing = self._time(outcome) if isinstance(outcome, TurnEvent) else None
-            if isinstance(outcome, ClientEvent):
-                channel.outbox.put(outcome)
-            if timing:
-                channel.outbox.put(timing)
-            if channel.agent_events is not None and isinstance(outcome, AgentEvent):
-                channel.agent_events.put(outcome)
-            match outcome:
-                case Speak(text, final):
-                    self.stream.say(text, final)
-                case StopSpeaking():
-                    self.stream.stop()
-                case Restart(persona, forget):
-                    channel.persona = persona or channel.persona
-                    self.stream.restart(channel.persona, forget)
-                    self._reset_cache(self.job)
-                case CallerFrame() if channel.recording:
-                    channel.recording.put(outcome)
-                case WarningEvent(code="no_response"):
-                    channel.stopwatch.discard()
-                    log.warning("Session %s: %s", channel.id, outcome.message)
-        if machine.replies != self._replies:  # a reply is wanted
-            self._replies = machine.replies
-            if not channel.stopwatch.running:
-                channel.stopwatch.start()
-            elif machine.requested:
-                channel.stopwatch.lap("app")
+    # The core
 
-    def _time(self, event: TurnEvent) -> TimingEvent | None:
-        stopwatch, machine = self.channel.stopwatch, self.conversation.machine
-        if event.kind == "user_ended" and event.reason != "cleared":
-            now = stopwatch.clock()
-            spoke = next((at for end_ms, at in reversed(self._arrivals) if end_ms <= event._input_ms), now)
-            waited = now - spoke if event.reason not in ("commit", "text", "respond") and self.job.realtime else 0
-            endpointing = min(waited, (machine.now_ms - event.at_ms) / 1000)
-            stopwatch.start(endpointing=endpointing, queue=waited - endpointing)
-        elif event.kind in ("user_started", "user_idle"):
-            stopwatch.discard()
-        elif event.kind == "agent_started" and (timing := stopwatch.stop(event.turn_id)):
-            self._stats.record_reply(timing)
-            if timing.total_ms > SLOW_REPLY_MS:
-                log.info("slow reply", extra={"fields": {"session": self.channel.id, **timing.stages}})
-            return timing
-        return None
+    def _request(self) -> Request | None:
+        ops, demand, self._step = self._ops, self.conversation.demand, self.conversation.step
+        if not (ops or self._step) and demand == self._demand:
+            return None
+        self._ops, self._demand = [], demand
+        self._unconfirmed += bool(ops)
+        return Request(self.mailbox.id, ops, demand, self._step)
 
-    def take_audio(self, frames: int) -> Pcm:
-        self.has_work = True
-        return self.conversation.user.take(frames)
+    def take_report(self, report: Report, now: float) -> None:
+        conversation = self.conversation
+        self.has_work |= report.recalled or self._backlogged
+        self._backlogged = report.backlogged
+        conversation.encoded(report.encoded)
+        if report.ops_cpu_s is not None:
+            self._confirm(report.ops_cpu_s, now)
+        if not (self._unconfirmed or self._ops):  # otherwise it is out of date
+            conversation.progressed(report.progress)
+        if report.ready and not self.mailbox.ready:
+            conversation.start(now)
+            self.mailbox.ready = self.has_work = True
+            self.mailbox.outbox.changed.notify()
+        if report.result:
+            self._stepped(report.result, now)
+        if report.result or report.recalled:
+            self._step, self._recalling = None, False
 
-    def row(self) -> Row[Any]:
-        return Row(self.stream, self.job.table, self.conversation.pcm, self.conversation.machine.directive)
+    def _confirm(self, cpu_s: float, now: float) -> None:
+        self._unconfirmed -= 1
+        if self._unconfirmed_chars and not self._unconfirmed:
+            self._unconfirmed_chars, self.has_work = 0, True
+        if share := self._arrival.share:
+            share.charge(cpu_s)
+            if wait := share.delay():
+                self._held_until = now + wait
 
-    def is_late(self, due: float, now: float) -> bool:
+    def _stepped(self, result: StepResult, now: float) -> None:
+        assert self._step
+        conversation, (output, started, ended) = self.conversation, result
+        self._stats.late_frames += self._is_late(self._step.due, now)
+        queue_ms = (started - self._step.due + FRAME_S) * 1000
+        trace = FrameTrace(output.piece, round(queue_ms, 2), round((ended - started) * 1000, 2))
+        conversation.stepped(output, self._status(), trace)
+        self.mailbox.agent_has_spoken = conversation.agent_has_spoken
+        self._dispatch(now)
+        # A live `duplex` call with nothing queued needs only its next frame, or the clock.
+        self.has_work = conversation.has_work or bool(self._ops) or self._takes_turns or not self._realtime
+        self.wake_at = conversation.wake_at
+
+    def _is_late(self, due: float, now: float) -> bool:
         """Whether the frame just stepped missed its deadline. A reply that began late is played that much later."""
-        if self.conversation.machine.state is State.STARTING and not self.job.always_speaking:
+        if self.conversation.reply_is_starting and self._takes_turns:
             self._playout_due = now + FRAME_S
             return False
         due, self._playout_due = max(due, self._playout_due), self._playout_due + FRAME_S
-        return self.job.realtime and now > due
+        return self._realtime and now > due
 
-    def stepped(self, output: Output, due: float, started: float, now: float) -> Demand:
-        arrived = due - FRAME_S
-        trace = FrameTrace(output.piece, round((started - arrived) * 1000, 2), round((now - started) * 1000, 2))
-        self.conversation.stepped(output, self._status(), trace)
-        self.channel.agent_has_spoken = self.conversation.playback.has_spoken
-        self._dispatch()
-        # A live `duplex` call with nothing queued needs only its next frame, or the clock.
-        self.has_work = self.conversation.has_work or not (self.job.realtime and self.job.always_speaking)
-        self.wake_at = self.conversation.wake_at
-        return self.conversation.demand()
+    # Output
+
+    def _dispatch(self, now: float) -> None:
+        """Each outcome goes to whoever takes its type: the client, the agent's pipeline, the recording or the core."""
+        outbox, agent_events, recording = self.mailbox.outbox, self.mailbox.agent_events, self._arrival.recording
+        for outcome in self.conversation.drain():
+            if isinstance(outcome, AudioEvent):  # nearly all are
+                outbox.put(outcome)
+                continue
+            if isinstance(outcome, ClientEvent):
+                outbox.put(outcome)
+            if timing := self._stopwatch.take(outcome, now, self.conversation.now_ms):
+                outbox.put(timing)
+            if agent_events is not None and isinstance(outcome, AgentEvent):
+                agent_events.put(outcome)
+            if isinstance(outcome, ModelOp):
+                self._ops.append(outcome)
+                self._unconfirmed_chars += len(outcome.text) if isinstance(outcome, Speak) else 0
+            elif recording and isinstance(outcome, CallerFrame):
+                recording.put(outcome)
+            elif isinstance(outcome, WarningEvent) and outcome.code == "no_response":
+                log.warning("Session %s: %s", self.mailbox.id, outcome.message)

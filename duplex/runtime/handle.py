@@ -1,191 +1,320 @@
-"""A session's link to a call in this process. It runs on the event loop."""
+"""The one way in to a call, for an app's session and for every protocol. It runs on the event loop."""
 
 import asyncio
+import contextlib
 import dataclasses
 import time
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from duplex.commands import AwaitReply, Barrier, Clear, Command, Commit, Configure, End, Interrupt, Played, Update
-from duplex.errors import DuplexError
+from duplex import commands
+from duplex.agent.pipeline import Pipeline
+from duplex.commands import CallerCommand, Command
+from duplex.errors import DuplexError, call_failed
 from duplex.events import AudioEvent, ClientEvent, ErrorEvent, WarningEvent
-from duplex.frames import FRAME_MS, SAMPLE_RATE, Pcm
-from duplex.options import SessionOptions
-from duplex.runtime.mailbox import Channel
-from duplex.runtime.recorder import Recorder
-from duplex.runtime.thread import Runtime
+from duplex.frames import SAMPLE_RATE, Pcm
+from duplex.options import SessionOptions, check_update
+from duplex.runtime import rights
+from duplex.runtime.call import Arrival
+from duplex.runtime.mailbox import InputFrame, Mailbox, new_call_id
+from duplex.runtime.recorder import Recording
 from duplex.streaming.buffers import INBOX_ITEMS, PATIENT_EVENTS, Outbox
 from duplex.streaming.link import Link
-from duplex.streaming.pacing import Frame
 from duplex.streaming.pcm import Framer
-from duplex.streaming.resample import Resampler
-from duplex.system.share import in_thread
-from duplex.turns.inputs import Item
+from duplex.streaming.resample import SteadyResampler
+from duplex.system.share import current_share, in_thread, metered
+from duplex.tools import build_schemas
+
+if TYPE_CHECKING:
+    from duplex.runtime.runtime import Runtime
 
 SPARE_ITEMS = 32  # room for commands in an inbox that audio has filled
+KEPT_WARNINGS = 16  # so that none of them is repeated
+ABOUT_OUTPUT = (commands.Played, commands.ToolResult, commands.Barrier)  # so still wanted once the input has ended
 
 
-class LocalLink(Link):
-    """`options` have been checked. A server passes its own limits, as its clients have buffers of their own."""
+class CallHandle(Link):
+    """It owns the call's options. The app's commands come through `command`, and a remote caller's through `submit`.
+
+    `options` have been checked, and `locked` names those that a server's agent has set.
+    A server passes its own limits, as its clients have buffers of their own.
+    """
 
     def __init__(
         self,
-        runtime: Runtime,
+        runtime: "Runtime",
         options: dict[str, Any],
+        *,
+        call_id: str = "",
+        locked: Iterable[str] = (),
         max_events: int = PATIENT_EVENTS,
         max_items: int = INBOX_ITEMS,
-        call_id: str = "",
-        recorder: Recorder | None = None,
     ) -> None:
-        info = runtime.model.info
-        self.options = SessionOptions(**options).resolved(info.modes[0])
-        if self.options.mode not in info.modes:
-            raise DuplexError("invalid_option", f"{info.name} runs only in {info.modes[0]} mode.")
-        info.require_adapter(self.options.lora)
-        if self.options.codes and not info.has_codes:
-            raise DuplexError("invalid_option", f"codes needs a model that speaks in tokens, and {info.name} does not.")
+        self.options = runtime.resolve(options)
         super().__init__(Outbox(max_events, self.options.realtime))
-        self.channel = Channel(self.options, self.outbox, runtime.wake, call_id)
-        self.id = self.channel.id
-        self._runtime, self._max_items, self._recorder = runtime, max_items, recorder
+        self.id = call_id or new_call_id()
+        self.setup = runtime.setup(self.options)
+        self.hanging_up = False
+        self._runtime, self._max_items, self._locked = runtime, max_items, set(locked)
+        self._thread = runtime.thread
+        self._mailbox = Mailbox(self.id, self.outbox, self._thread.wake)
+        self._share, self._temperature = current_share(), options.get("text_temperature")
+        self._pipeline: Pipeline | None = None
+        self._pipeline_task: asyncio.Task[None] | None = None
+        self._place = contextlib.ExitStack()  # what admission has counted
         self._framer = Framer(self.options.input_rate)
-        self._resampler = Resampler(SAMPLE_RATE, self.options.output_rate)
+        self._resampler = SteadyResampler(SAMPLE_RATE, self.options.output_rate)
         self._frames = 0
-        self._warned: set[str] = set()
+        self._warned: list[str] = []
         self._updating = asyncio.Lock()
-        self._ended = self._warned_of_samples = self._resampling = False
+        self._input_ended = False
 
-    async def open(self) -> None:
-        runtime = self._runtime
-        if error := runtime.refusal(self.options.mode):  # before any work on the persona; the worker has the last word
-            runtime.worker.stats.refusals += error.code == "server_full"
-            raise error
+    # Opening and closing
+
+    async def open(self, paced: bool = False) -> None:
+        """`paced` says that its transport will report what it has played, with `Playing`."""
+        runtime, mailbox = self._runtime, self._mailbox
+        if self.setup.transcribed and not runtime.backends.transcriber:
+            await asyncio.to_thread(runtime.backends.load_transcriber)
+        self._place.enter_context(runtime.admitted(self.options))
         runtime.connecting += 1
         try:
-            await self._accept(self.options)
-            self.channel.persona = await self._prepare(self.options)
+            await self._get_ready_for(self.options)
+            persona = await self._prepare_persona(self.options)
         finally:
             runtime.connecting -= 1
-        if self._recorder:
-            self._recorder.record(self.channel, runtime.model.info)
-        runtime.submit(self.channel)
-        await self.outbox.changed.wait_until(lambda: self.channel.ready or self.outbox.closed)
-        if not self.channel.ready:
+
+        setup = self.setup._replace(paced=paced)
+        if setup.transcribed or setup.capabilities.intonation:
+            self._pipeline = Pipeline(self, setup, runtime.backends, runtime.tools, self._temperature)
+            mailbox.agent_events = self._pipeline.events
+            self._pipeline_task = asyncio.create_task(metered(self._run_pipeline(self._pipeline)))
+        recorder = runtime.recorder
+        recording = Recording(recorder.folder, self.id, self.options, runtime.info, self.outbox) if recorder else None
+        self._thread.submit(
+            Arrival(mailbox, self.options, persona, setup, recording, self._share, runtime.is_recovering)
+        )
+        await self.outbox.changed.wait_until(lambda: mailbox.ready or self.closed)
+        if not mailbox.ready:
             self.raise_if_closed()
+        elif recorder and recording:
+            recorder.add(recording)
 
-    async def _accept(self, options: SessionOptions) -> None:
-        """Get ready for these options, or raise."""
-        await self._prepare_speech(self.channel.for_speech(options))
+    async def _run_pipeline(self, pipeline: Pipeline) -> None:
+        self._mailbox.close(None if await pipeline.run() else call_failed(self.id))
 
-    async def follow_language(self, language: str) -> None:
-        """The user was heard to speak it."""
-        if self.options.language in (None, "auto"):
-            await self._prepare_speech(dataclasses.replace(self.options, language=language))
-        self.channel.heard_language = language
+    async def close(self) -> None:
+        self.end(None)
+        self._place.close()
+        if task := self._pipeline_task:
+            task.cancel()
+            await asyncio.wait([task])
 
-    async def _prepare_speech(self, options: SessionOptions) -> None:
-        if options.language not in (None, "auto") or options.speed != 1 or options.pronounce:
-            self.warn_once(await in_thread(lambda: self._runtime.model.prepare_speech(options)))
+    def end(self, error: DuplexError | None) -> None:
+        """At once, whatever is being said."""
+        self._mailbox.close(error)
+        self._thread.wake()
 
-    def warn_once(self, warnings: list[WarningEvent]) -> None:
-        for warning in warnings:
-            if warning.message not in self._warned:
-                self._warned = {warning.message, *list(self._warned)[:16]}
-                self.outbox.put(warning)
+    @property
+    def closed(self) -> bool:
+        return self.outbox.closed
 
-    async def _prepare(self, options: SessionOptions) -> Any:
-        model = self._runtime.model
-        if options.prompt and not model.info.takes_prompt:
-            self.outbox.put(WarningEvent(code="prompt_ignored", message=f"{model.info.name} takes no prompt."))
-        return await in_thread(lambda: model.prepare(options.prompt, options.voice), self._abandoned)
+    async def wait_closed(self) -> None:
+        await self._mailbox.closing.wait_until(lambda: self.closed)
 
-    def _abandoned(self) -> bool:
-        """Nothing reads a caller's socket while its call is opening."""
-        share = self.channel.share
-        return self.outbox.closed or bool(share and share.hung_up.is_set() and not self.channel.ready)
+    async def failure(self) -> DuplexError:
+        """Returns only if the call fails."""
+        await self._mailbox.closing.wait_until(lambda: self.outbox.error)
+        assert self.outbox.error
+        return self.outbox.error
 
-    async def send(self, pcm: Pcm, in_range: bool = False) -> None:
-        """Samples that were integers are known to be `in_range`."""
-        self._require_input()
-        if not in_range and not np.abs(pcm).max(initial=0) <= 1:  # true of NaN too
-            pcm = self._repaired(pcm)
-        second = self.options.input_rate
-        for piece in np.split(pcm, range(second, len(pcm), second)) if len(pcm) > second else [pcm]:
-            await self._put_frames(self._framer.push(piece))
+    @property
+    def away(self) -> bool:
+        return self._mailbox.away
 
-    def _repaired(self, pcm: Pcm) -> Pcm:
-        if not self._warned_of_samples and not np.isfinite(pcm).all():
-            message = "Samples that are not finite were replaced with silence."
-            self.outbox.put(WarningEvent(code="invalid_samples", message=message))
-            self._warned_of_samples = True
-        return np.nan_to_num(pcm, posinf=0, neginf=0).clip(-1, 1)
+    def set_away(self, away: bool) -> None:
+        """The call stands still meanwhile, so that its caller misses nothing and does not come back to stale audio."""
+        self._mailbox.away = away
+        self._thread.wake()
 
-    async def command(self, command: Command) -> None:
-        if not isinstance(command, Interrupt | Played | Barrier | AwaitReply):
-            self._require_input()
-        if isinstance(command, Commit | Clear | End) or (isinstance(command, AwaitReply) and not self.options.realtime):
-            rest = self._framer.flush()
-            await self._put_frames([] if isinstance(command, Clear) else rest)
-        self._ended |= isinstance(command, End)
-        if not isinstance(command, Update):
-            return await self._put(command, self._max_items + SPARE_ITEMS)
+    # Commands
+
+    async def submit(self, command: CallerCommand) -> CallerCommand | None:
+        """A remote caller's. Returns as much of it as the caller may ask. An `Update` that fails raises."""
+        allowed = self._permitted(command)
+        if allowed and (not self.hanging_up or isinstance(allowed, ABOUT_OUTPUT)):
+            await self._obey(allowed)
+        return allowed
+
+    def warn_of_overruled(self, asked: dict[str, Any]) -> None:
+        """Tell the caller which of the options that it opened with are not in force."""
+        self._permitted(commands.Update(asked))
+
+    def _permitted(self, command: CallerCommand) -> CallerCommand | None:
+        allowed, overruled = rights.permit(command, self._locked, self.options)
+        if overruled:
+            message = f"The server's agent has set these, so they stay as they are: {', '.join(sorted(overruled))}."
+            self._warn_once(WarningEvent(code="option_overruled", message=message))
+        return allowed
+
+    async def direct(self, command: CallerCommand) -> None:
+        """A server's agent's. What it sets, the caller can no longer change."""
+        await self._obey(command)
+        if isinstance(command, commands.Update):
+            self._locked |= command.options.keys()
+
+    async def command(self, command: CallerCommand) -> None:
+        """An app's, in this process. As across a socket, an `Update` that fails gives an `error` event."""
         try:
-            await self.update(command.options)
+            await self._obey(command)
         except DuplexError as error:
+            if not isinstance(command, commands.Update):
+                raise
             await self.report(error)
 
-    async def update(self, changes: dict[str, Any]) -> None:
-        """All of `changes`, or none and an exception."""
-        async with self._updating:  # a caller and a server's agent may both be at it
-            await self._update(changes)
+    async def _obey(self, command: CallerCommand) -> None:
+        if isinstance(command, commands.HangUp):
+            return await self._hang_up()
+        if not isinstance(command, (*ABOUT_OUTPUT, commands.Interrupt, commands.AwaitReply)):
+            self._require_input()
+        if isinstance(command, commands.Update):
+            async with self._updating:  # a caller and a server's agent may both be at it
+                return await self._update(command.options)
+        if self._pipeline and self._pipeline.intercept(command):
+            return
+        awaits_offline = isinstance(command, commands.AwaitReply) and not self.options.realtime
+        if awaits_offline or isinstance(command, commands.Commit | commands.Clear | commands.End):
+            rest = self._framer.flush()
+            await self._put_frames([] if isinstance(command, commands.Clear) else rest)
+        self._input_ended |= isinstance(command, commands.End)
+        await self._put(command)
 
-    async def _update(self, changes: dict[str, Any]) -> None:
-        options = dataclasses.replace(self.options, **changes).resolved(self._runtime.model.info.modes[0])
-        if options.voice != self.options.voice and self.channel.agent_has_spoken:
-            raise DuplexError("voice_locked", "The voice cannot change once the agent has spoken.")
-        await self._accept(options)
-        same_persona = (options.prompt, options.voice) == (self.options.prompt, self.options.voice)
-        persona = None if same_persona else await self._prepare(options)
-        self.options = self.channel.options = options
-        await self._put(Configure(options, persona), self._max_items + SPARE_ITEMS)
-
-    async def report(self, error: DuplexError) -> None:
-        """Tell the client that a request failed and the call goes on."""
-        await self.outbox.changed.wait_until(lambda: not self.outbox.full or self.outbox.closed)
-        self.raise_if_closed()
-        self.outbox.put(ErrorEvent(code=error.code, message=error.message))
+    async def _hang_up(self) -> None:
+        was_hanging_up, self.hanging_up = self.hanging_up, True
+        if not was_hanging_up:
+            with contextlib.suppress(DuplexError):  # it has ended already, or its caller has sent `end`
+                await self._obey(commands.Clear())
+                await self._obey(commands.End())
 
     def _require_input(self) -> None:
         self.raise_if_closed()
-        if self._ended:
+        if self._input_ended:
             raise DuplexError("input_ended", "The input has ended, so the session takes no more.")
 
-    async def _put_frames(self, frames: list[Pcm]) -> None:
-        for pcm in frames:
-            if len(self.channel.inbox) >= self._max_items:
-                await self.wait_for_room(self._max_items)
-            self.channel.inbox.put(Frame(pcm, time.monotonic(), self._frames))
-            self._frames += 1
+    async def _put(self, command: Command) -> None:
+        await self.wait_for_room(self._max_items + SPARE_ITEMS)
+        self._mailbox.inbox.put(command)
 
-    async def _put(self, item: Item, limit: int) -> None:
-        await self.wait_for_room(limit)
-        self.channel.inbox.put(item)
-
-    async def wait_for_room(self, limit: int) -> None:
-        await self.channel.inbox.changed.wait_until(lambda: len(self.channel.inbox) < limit or self.outbox.closed)
+    async def wait_for_room(self, items: int) -> None:
+        """Until the call has fewer frames and commands than this to deal with."""
+        inbox = self._mailbox.inbox
+        await inbox.changed.wait_until(lambda: len(inbox) < items or self.closed)
         self.raise_if_closed()
 
-    async def receive(self) -> ClientEvent | None:
-        event = await super().receive()
-        if not isinstance(event, AudioEvent) or self.options.output_rate == SAMPLE_RATE:
-            return event
-        pcm = self._resampler.push(event.pcm)
-        if not self._resampling:  # make up what the resampler holds back, so that every frame is 80 ms
-            pcm = np.pad(pcm, (max(0, self.options.output_rate * FRAME_MS // 1000 - len(pcm)), 0))
-            self._resampling = True
-        return dataclasses.replace(event, pcm=pcm)
+    # Options
 
-    async def close(self) -> None:
-        self.channel.close()
-        self._runtime.wake()
+    async def _update(self, changes: dict[str, Any]) -> None:
+        """All of `changes`, or none and an exception."""
+        options = dataclasses.replace(self.options, **check_update(changes)).resolved(self._runtime.info.modes[0])
+        if options.voice != self.options.voice and self._mailbox.agent_has_spoken:
+            raise DuplexError("voice_locked", "The voice cannot change once the agent has spoken.")
+        await self._get_ready_for(options)
+        same_persona = (options.prompt, options.voice) == (self.options.prompt, self.options.voice)
+        persona = None if same_persona else await self._prepare_persona(options)
+        self.options = options
+        await self._put(commands.Configure(options, persona))
+
+    async def _get_ready_for(self, options: SessionOptions) -> None:
+        """Load what these options need, or raise."""
+        backends = self._runtime.backends
+        chat = backends.chat if self.setup.has_chat_model else None
+        if chat and (options.auto_respond or options.greeting is True or options.tools):
+            await chat.prepare()  # a call whose logic is all in the app never loads it
+        if options.tools and not (chat and chat.supports_tools):
+            why = "This call's chat model cannot use them" if chat else "This call began without one"
+            message = f"Tools need a chat model that supports them, as through llm_url. {why}."
+            raise DuplexError("tools_unsupported", message)
+        await build_schemas(options.tools)
+        if self.setup.transcribed and backends.transcriber:
+            self._warn_once(*backends.transcriber.check(options.language, options.vocabulary))
+        await self._prepare_speech(options.in_language(self._pipeline.language if self._pipeline else None))
+
+    async def _prepare_speech(self, options: SessionOptions) -> None:
+        if options.language not in (None, "auto") or options.speed != 1 or options.pronounce:
+            self._warn_once(*await in_thread(lambda: self._runtime.model.prepare_speech(options)))
+
+    async def _prepare_persona(self, options: SessionOptions) -> Any:
+        def abandoned() -> bool:
+            """Nothing reads a caller's socket while its call is opening."""
+            return self.closed or bool(self._share and self._share.hung_up.is_set() and not self._mailbox.ready)
+
+        if options.prompt and not (info := self._runtime.info).takes_prompt:
+            self.tell(WarningEvent(code="prompt_ignored", message=f"{info.name} takes no prompt."))
+        return await in_thread(lambda: self._runtime.model.prepare(options.prompt, options.voice), abandoned)
+
+    # Audio
+
+    async def send(self, pcm: Pcm) -> None:
+        if self.hanging_up:
+            return
+        self._require_input()
+        if not np.abs(pcm).max(initial=0) <= 1:  # true of NaN too
+            if not np.isfinite(pcm).all():
+                message = "Samples that are not finite were replaced with silence."
+                self._warn_once(WarningEvent(code="invalid_samples", message=message))
+            pcm = np.nan_to_num(pcm, posinf=0, neginf=0).clip(-1, 1)
+        for piece in _seconds_of(pcm, self.options.input_rate):
+            await self._put_frames(self._framer.push(piece))
+
+    async def _put_frames(self, frames: list[Pcm]) -> None:
+        inbox = self._mailbox.inbox
+        for pcm in frames:
+            if len(inbox) >= self._max_items:
+                await self.wait_for_room(self._max_items)
+            inbox.put(InputFrame(pcm, time.monotonic(), self._frames))
+            self._frames += 1
+
+    async def receive(self) -> ClientEvent | None:
+        event = await self.outbox.get()
+        if isinstance(event, AudioEvent) and self.options.output_rate != SAMPLE_RATE:
+            return dataclasses.replace(event, pcm=self._resampler.push(event.pcm))
+        return event
+
+    def playing(self, position: commands.Playing) -> None:
+        self._mailbox.inbox.put(position, urgent=False)
+
+    # Events
+
+    async def report(self, error: DuplexError | ErrorEvent) -> None:
+        """Tell the client that a request failed and the call goes on. If the call is over, raise what ended it."""
+        await self.outbox.changed.wait_until(lambda: not self.outbox.full or self.closed)
+        self.raise_if_closed()
+        self.tell(ErrorEvent(code=error.code, message=error.message))
+
+    def _warn_once(self, *warnings: WarningEvent) -> None:
+        for warning in warnings:
+            if warning.message not in self._warned:
+                self._warned = [warning.message, *self._warned[:KEPT_WARNINGS]]
+                self.tell(warning)
+
+    # For the agent's pipeline, as an `AgentsCall`
+
+    def tell(self, event: ClientEvent) -> None:
+        self.outbox.put(event)
+
+    def instruct(self, command: Command) -> None:
+        self._mailbox.inbox.put(command)
+
+    async def follow_language(self, language: str) -> None:
+        await self._prepare_speech(self.options.in_language(language))
+        self.instruct(commands.HeardLanguage(language))
+
+
+def _seconds_of(pcm: Pcm, rate: int) -> Iterator[Pcm]:
+    """So that a long recording is never resampled in one go."""
+    if len(pcm) <= rate:
+        yield pcm
+    else:
+        yield from np.split(pcm, range(rate, len(pcm), rate))

@@ -1,65 +1,64 @@
-"""All that the event loop and the worker share for one call."""
+"""The queues between a call's handle, on the event loop, and its conversation, on the worker."""
 
-import dataclasses
 import secrets
+from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import NamedTuple
 
+from duplex.commands import Command
 from duplex.errors import DuplexError
-from duplex.events import AgentEvent, CallerFrame
-from duplex.options import SessionOptions
-from duplex.runtime.stopwatch import Stopwatch
-from duplex.streaming.buffers import EventQueue, Inbox, Outbox, Signal
-from duplex.system.share import current_share
-from duplex.turns.inputs import Item
-from duplex.turns.verdicts import NO_CAPABILITIES
+from duplex.events import AgentEvent
+from duplex.frames import Pcm
+from duplex.streaming.buffers import EventQueue, Outbox
+from duplex.system.signal import Signal
 
 
 def new_call_id() -> str:
     return secrets.token_hex(6)
 
 
-class Recording(Protocol):
-    @property
-    def full(self) -> bool: ...
+class InputFrame(NamedTuple):
+    pcm: Pcm
+    arrived: float
+    number: int
 
-    def put(self, event: CallerFrame) -> None: ...
+
+class Inbox:
+    """An item counts against the limit until the call has dealt with it, not just collected it."""
+
+    def __init__(self, wake_worker: Callable[[], None]) -> None:
+        self.changed = Signal()
+        self.items: deque[InputFrame | Command] = deque()
+        self._wake_worker = wake_worker
+        self._held = 0  # collected, and not yet dealt with
+
+    def __len__(self) -> int:
+        return len(self.items) + self._held
+
+    def put(self, item: InputFrame | Command, urgent: bool = True) -> None:
+        """One that is not `urgent` waits for the worker's next pass, which is at most a frame away."""
+        self.items.append(item)
+        if urgent:
+            self._wake_worker()
+
+    def collect(self) -> list[InputFrame | Command]:
+        self._held += (count := len(self.items))
+        return [self.items.popleft() for _ in range(count)]
+
+    def keep_only(self, count: int) -> None:
+        """Only `count` of the collected items are left."""
+        if count != self._held:
+            self._held = count
+            self.changed.notify()
 
 
-class Channel:
-    def __init__(
-        self, options: SessionOptions, outbox: Outbox, wake_worker: Callable[[], None], call_id: str = ""
-    ) -> None:
-        self.id = call_id or new_call_id()
-        self.options = options  # the latest that were accepted. The conversation takes each in its turn
-        self.heard_language: str | None = None  # the voice follows it, unless the options name one
-        self.share = current_share()  # on a server, the worker's time for this call is charged to it
-        self.stopwatch = Stopwatch()
-        self.recording: Recording | None = None
-        self.persona: Any = None
-        self.inbox: Inbox[Item] = Inbox(wake_worker)
-        self.outbox = outbox
+class Mailbox:
+    def __init__(self, call_id: str, outbox: Outbox, wake_worker: Callable[[], None]) -> None:
+        self.id, self.inbox, self.outbox = call_id, Inbox(wake_worker), outbox
+        self.agent_events: EventQueue[AgentEvent] | None = None  # for the agent's pipeline, if the call has one
         self.closing = Signal()
-        # The agent layer's events, with the user's audio. It closes the outbox once it has caught up.
-        self.agent_events: EventQueue[AgentEvent] | None = None
-        self.follower_transcribes = self.follower_answers = False
-        self.capabilities = NO_CAPABILITIES
-        self.recovering: Callable[[], bool] = lambda: False  # whether one of the engine's processes is being replaced
-        self.suspended = False  # the caller is away, and the call stands still
-        self.ready = False  # the worker sets these two
-        self.agent_has_spoken = False
-
-    @property
-    def speech_options(self) -> SessionOptions:
-        return self.for_speech(self.options)
-
-    def for_speech(self, options: SessionOptions) -> SessionOptions:
-        follows = self.heard_language and options.language in (None, "auto")
-        return dataclasses.replace(options, language=self.heard_language) if follows else options
-
-    def fail(self) -> None:
-        """End the call for a fault of ours, once it has been logged."""
-        self.close(DuplexError("internal_error", f"Session {self.id} failed. The engine's log says why."))
+        self.away = False  # set by the handle: the caller is not there, and the call stands still
+        self.ready = self.agent_has_spoken = False  # set by the worker
 
     def close(self, error: DuplexError | None = None) -> None:
         """From either side."""

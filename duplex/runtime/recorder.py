@@ -18,7 +18,8 @@ from duplex.errors import DuplexError
 from duplex.events import AudioEvent, CallerFrame, ClientEvent, Event, TextEvent, WarningEvent, public_fields
 from duplex.frames import FRAME_MS, SAMPLE_RATE, SILENT_FRAME, Pcm
 from duplex.models.base import ModelInfo
-from duplex.runtime.mailbox import Channel
+from duplex.options import SessionOptions
+from duplex.streaming.buffers import Outbox
 from duplex.streaming.pcm import to_int16
 
 SCHEMA_VERSION = 1
@@ -32,12 +33,12 @@ log = logging.getLogger("duplex")
 class Recording:
     """Any thread may `put`, which only queues. The recorder's thread does the rest."""
 
-    def __init__(self, folder: Path, channel: Channel, model: ModelInfo) -> None:
+    def __init__(self, folder: Path, call_id: str, options: SessionOptions, model: ModelInfo, outbox: Outbox) -> None:
         started = datetime.datetime.now(datetime.UTC)
-        self.channel = channel
-        self._path = folder / f"{started:%Y%m%dT%H%M%SZ}-{channel.id}"
-        options = channel.options
-        header = {"type": "call", "schema_version": SCHEMA_VERSION, "id": channel.id, "started": started.isoformat()}
+        self._call_id, self._realtime, self._outbox = call_id, options.realtime, outbox
+        outbox.observers.append(self.put)
+        self._path = folder / f"{started:%Y%m%dT%H%M%SZ}-{call_id}"
+        header = {"type": "call", "schema_version": SCHEMA_VERSION, "id": call_id, "started": started.isoformat()}
         self._items: deque[CallerFrame | dict[str, Any] | tuple[int, Pcm]] = deque()
         self._items.append(
             header
@@ -64,7 +65,7 @@ class Recording:
     def put(self, event: ClientEvent | CallerFrame) -> None:
         if self._stopped:
             return
-        if self.full and self.channel.options.realtime:
+        if self.full and self._realtime:
             self._stopped = True  # the warning waits for `write`: this may be inside the outbox's lock
         elif isinstance(event, AudioEvent):
             self._items.append((event.at_ms // FRAME_MS, event.pcm.copy()))  # the app may change the event's samples
@@ -77,7 +78,7 @@ class Recording:
 
     def write(self) -> bool:
         """Returns whether there may be more."""
-        ended, behind = self.channel.outbox.closed, self._stopped
+        ended, behind = self._outbox.closed, self._stopped
         try:
             self._write(last=ended or behind)
             cause = "the disk is too slow" if behind else None
@@ -86,8 +87,8 @@ class Recording:
         if cause:
             self._stopped = True
             self._items.clear()
-            log.warning("Session %s is no longer being recorded: %s", self.channel.id, cause)
-            self.channel.outbox.put(WarningEvent(code="recording_failed", message=f"Recording has stopped: {cause}."))
+            log.warning("Session %s is no longer being recorded: %s", self._call_id, cause)
+            self._outbox.put(WarningEvent(code="recording_failed", message=f"Recording has stopped: {cause}."))
         if ended or cause:
             with contextlib.suppress(Exception):
                 self._files.close()
@@ -106,7 +107,7 @@ class Recording:
             else:
                 self._frames[1][item[0]], self._reached = item[1], max(self._reached, item[0])
         if last:
-            error = self.channel.outbox.error
+            error = self._outbox.error
             lines.append({"at_ms": self._reached * FRAME_MS, "type": "end", "error": error and error.code})
         until = max([-1, *self._frames[0], *self._frames[1]]) + 1 if last else self._reached - 1
         for place in range(self._written, until):
@@ -134,7 +135,7 @@ class Recorder:
                 raise PermissionError(0, "Permission denied")
         except OSError as error:
             raise DuplexError("invalid_option", f"Cannot record to {folder}: {error.strerror}.") from None
-        self._folder = folder
+        self.folder = folder
         self._recordings: list[Recording] = []
         self._closing = threading.Event()
 
@@ -143,9 +144,8 @@ class Recorder:
         self._thread = threading.Thread(target=self._run, name="duplex-recorder", daemon=True)
         self._thread.start()
 
-    def record(self, channel: Channel, model: ModelInfo) -> None:
-        channel.recording = recording = Recording(self._folder, channel, model)
-        channel.outbox.observers.append(recording.put)
+    def add(self, recording: Recording) -> None:
+        """Once its call has connected: one that was refused leaves no files."""
         self._recordings.append(recording)
 
     def _run(self) -> None:
@@ -153,8 +153,7 @@ class Recorder:
         while not closing:
             closing = self._closing.wait(WRITE_EVERY_S)
             for recording in self._recordings.copy():
-                connected = recording.channel.ready  # a call that was refused leaves no files
-                if not (recording.write() if connected else not recording.channel.outbox.closed):
+                if not recording.write():
                     self._recordings.remove(recording)
 
     def close(self) -> None:

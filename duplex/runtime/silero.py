@@ -43,6 +43,8 @@ class SileroStream:
 
 
 class SileroDetector:
+    hears_voices = True
+
     def __init__(self) -> None:
         self._network = Network()
         # A settled stream goes on from here. Left as its last words had it, it would grow deafer with every pause.

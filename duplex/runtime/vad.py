@@ -11,6 +11,8 @@ from duplex.frames import FRAME_MS, Pcm
 
 
 class SpeechDetector(Protocol):
+    hears_voices: bool  # it can tell speech from other sounds
+
     def open(self) -> Any:
         """The state for one stream."""
 
@@ -21,6 +23,7 @@ class SpeechDetector(Protocol):
 class EnergyDetector:
     """Takes anything above -40 dBFS for speech. For quiet lines, and for machines without Silero."""
 
+    hears_voices = False
     BLOCKS = 4
     THRESHOLD = 0.01
 
@@ -36,7 +39,7 @@ class OneAtATime:
     """For `batch_invariant`: in a batch, other calls could change the rounding of a score near the threshold."""
 
     def __init__(self, detector: SpeechDetector) -> None:
-        self._detector = detector
+        self._detector, self.hears_voices = detector, detector.hears_voices
 
     def open(self) -> Any:
         return self._detector.open()

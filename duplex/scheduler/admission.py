@@ -47,26 +47,41 @@ def _rows(always_speaking: bool) -> float:
     return 1 if always_speaking else SPEAKING_SHARE
 
 
-def most_calls(capacity: Capacity, costs: Costs, always_speaking: bool) -> int:
-    """How many real-time calls of one mode an empty engine would admit."""
-    return room([], capacity, costs, always_speaking)
+class Room(NamedTuple):
+    """Whether one more call can be taken, by one limit or by several."""
+
+    fullness: float = 0.0  # from 0 with no calls, to 1 when there is a refusal
+    refusal: DuplexError | None = None
+
+    @classmethod
+    def counted(cls, used: int, limit: int, why: str | None) -> Self:
+        """`why` finishes the sentence "The server is full:"."""
+        if used < limit:
+            return cls(used / limit)
+        return cls(
+            1, DuplexError("server_full", f"The server is full: {why}. Retry in {RETRY_AFTER_S:g} s.", RETRY_AFTER_S)
+        )
 
 
-def room(jobs: Collection[Job], capacity: Capacity, costs: Costs, always_speaking: bool) -> int:
-    """How many more real-time calls of one mode would be admitted."""
+def tightest(*rooms: Room) -> Room:
+    """The first that refuses, or else the fullest."""
+    return max(rooms, key=lambda room: room.fullness)
+
+
+def room(jobs: Collection[Job], capacity: Capacity, costs: Costs, always_speaking: bool) -> Room:
+    """For one more real-time call of that mode."""
     now = Census.of(jobs)
+    why = _shortage(now.plus(1, always_speaking), capacity, costs)
+    return Room.counted(len(jobs), len(jobs) + (0 if why else most_calls(capacity, costs, always_speaking, now)), why)
+
+
+def most_calls(capacity: Capacity, costs: Costs, always_speaking: bool, now: Census = Census()) -> int:  # noqa: B008
+    """How many more real-time calls of one mode would be admitted. By default, to an empty engine."""
 
     def too_many(count: int) -> bool:
         return _shortage(now.plus(count, always_speaking), capacity, costs) is not None
 
     return bisect.bisect_left(range(1, capacity.sessions + 1), True, key=too_many)
-
-
-def refusal(jobs: Collection[Job], capacity: Capacity, costs: Costs, always_speaking: bool) -> DuplexError | None:
-    """Why a new call cannot be admitted, if it cannot."""
-    if why := _shortage(Census.of(jobs).plus(1, always_speaking), capacity, costs):
-        return DuplexError("server_full", f"The server is full: {why}. Retry in {RETRY_AFTER_S:g} s.", RETRY_AFTER_S)
-    return None
 
 
 def _shortage(census: Census, capacity: Capacity, costs: Costs) -> str | None:

@@ -51,11 +51,19 @@ class Costs:
     score: Cost = field(init=False)  # a frame
 
     def __post_init__(self) -> None:
+        self._assumed_host = self.host
         # Prefill, and then the heads and the depth transformer. This guess is corrected once there is a recording.
         self.score = Cost(2 * self.prefill.fixed, 1.5 * self.prefill.per_unit, chunk=self.prefill.chunk)
 
     def step_units(self, rows: float, pages: float) -> float:
         return rows + pages * self.rows_per_page
+
+    def observe_host(self, seconds: float) -> None:
+        self.host += 0.3 * (min(seconds, 2 * self.host) - self.host)
+
+    def fade_host(self, half_lives: float) -> None:
+        """While there are too few calls to measure it. A high figure would keep away those that could correct it."""
+        self.host = min(self.host, self._assumed_host + 0.5**half_lives * (self.host - self._assumed_host))
 
     def fade(self, now: float) -> None:
         """Call this before each pass."""

@@ -3,10 +3,8 @@
 from collections.abc import Iterable
 
 from duplex.cache.pages import PAGE, PagePool
-from duplex.prefill.prefix import PrefixCache
+from duplex.prefill.prefix import MAX_PREFIX_PAGES, PrefixCache
 from duplex.scheduler.job import Capacity, Job, Move
-
-MAX_PREFIX_PAGES = 1024
 
 
 class Residency:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 
 from duplex.cache.pages import PAGE, PageTable
-from duplex.errors import DuplexError
 from duplex.frames import FRAME_S
 from duplex.scheduler import admission
 from duplex.scheduler.background import Background, needs_background
@@ -34,14 +33,9 @@ class Scheduler:
         self._speakers: set[Job] = set()  # real-time `turn` calls whose replies have been given a row
         self._background = Background(self.jobs, self.residency, costs)
 
-    def refusal(self, always_speaking: bool) -> DuplexError | None:
-        """Why a new call would be refused now. Reads a snapshot, so any thread may ask."""
-        return admission.refusal(list(self.jobs), self.capacity, self.costs, always_speaking)
-
-    def fullness(self, always_speaking: bool) -> float:
-        """Its calls, over those that it would have once filled with this kind. Any thread may ask."""
-        jobs = list(self.jobs)
-        return len(jobs) / max(1, len(jobs) + admission.room(jobs, self.capacity, self.costs, always_speaking))
+    def room(self, always_speaking: bool) -> admission.Room:
+        """Reads a copy, so any thread may ask."""
+        return admission.room(list(self.jobs), self.capacity, self.costs, always_speaking)
 
     @property
     def queued_replies(self) -> int:

@@ -1,14 +1,13 @@
-"""The bounded queues between a client, on an event loop, and its call, on the worker."""
+"""Bounded queues of events, which any thread may fill."""
 
-import asyncio
-import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from duplex.errors import DuplexError
 from duplex.events import AudioEvent, ClientEvent, SayCancelled, TextEvent, TurnEvent
+from duplex.system.signal import Signal
 
 INBOX_ITEMS = 125  # ten seconds of frames
 PATIENT_EVENTS = 15_000  # at least ten minutes, so that an app can send a whole recording before it reads
@@ -19,87 +18,6 @@ T = TypeVar("T")
 
 def slow_reader() -> DuplexError:
     return DuplexError("slow_reader", "Events were not read for too long. Read them while you send, in another task.")
-
-
-class Signal:
-    """Lets any thread wake coroutines that wait on a condition."""
-
-    def __init__(self) -> None:
-        self._waiters: set[asyncio.Future[None]] = set()
-
-    async def wait_until(self, condition: Callable[[], object]) -> None:
-        while not condition():
-            waiter = asyncio.get_running_loop().create_future()
-            self._waiters.add(waiter)
-            try:
-                if not condition():  # it may have come true before the waiter was in place
-                    await waiter
-            finally:
-                self._waiters.discard(waiter)
-
-    def notify(self) -> None:
-        while self._waiters:
-            try:
-                waiter = self._waiters.pop()
-            except KeyError:  # it has just left
-                return
-            gathered = getattr(_this_thread, "gathered", None)
-            _wake_soon([waiter]) if gathered is None else gathered.append(waiter)
-
-
-_this_thread = threading.local()
-
-
-@contextlib.contextmanager
-def gathered_wakeups() -> Iterator[None]:
-    """Wake waiters at the end, together. Waking a loop for each would hand it the GIL for each."""
-    waiters: list[asyncio.Future[None]] = []
-    _this_thread.gathered = waiters
-    try:
-        yield
-    finally:
-        _this_thread.gathered = None
-        _wake_soon(waiters)
-
-
-def _wake_soon(waiters: list[asyncio.Future[None]]) -> None:
-    for loop in {waiter.get_loop() for waiter in waiters}:
-        own = [waiter for waiter in waiters if waiter.get_loop() is loop]
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            _wake(own) if loop is asyncio._get_running_loop() else loop.call_soon_threadsafe(_wake, own)
-
-
-def _wake(waiters: list[asyncio.Future[None]]) -> None:
-    for waiter in waiters:
-        if not waiter.done():
-            waiter.set_result(None)
-
-
-class Inbox(Generic[T]):
-    """An item counts against the limit until the call has dealt with it, not just collected it."""
-
-    def __init__(self, wake_worker: Callable[[], None]) -> None:
-        self.changed = Signal()
-        self.items: deque[T] = deque()
-        self._wake_worker = wake_worker
-        self._held = 0  # collected, and not yet dealt with
-
-    def __len__(self) -> int:
-        return len(self.items) + self._held
-
-    def put(self, item: T) -> None:
-        self.items.append(item)
-        self._wake_worker()
-
-    def collect(self) -> list[T]:
-        self._held += (count := len(self.items))
-        return [self.items.popleft() for _ in range(count)]
-
-    def keep_only(self, count: int) -> None:
-        """Only `count` of the collected items are left."""
-        if count != self._held:
-            self._held = count
-            self.changed.notify()
 
 
 class EventQueue(Generic[T]):

@@ -19,6 +19,7 @@ from duplex.options import SessionOptions
 from duplex.streaming import wire
 from duplex.streaming.buffers import PATIENT_EVENTS, SLOW_READER_S, Outbox, slow_reader
 from duplex.streaming.link import Link
+from duplex.tools import build_schemas
 
 ENCODING = "f32"
 RESUME_S = 30.0
@@ -84,6 +85,7 @@ class RemoteLink(Link):
         self._cut_short: Played | None = None  # a report of our own, still to be sent
 
     async def open(self) -> None:
+        await build_schemas(self._settings.tools)
         mode = self._settings.mode or ("turn" if self._settings.endpointing == "manual" else "default")
         self._socket = await dial(endpoint(self._url, mode=mode), self._api_key)
         try:

@@ -7,7 +7,7 @@ import numpy as np
 from duplex.frames import SAMPLE_RATE, Pcm
 from duplex.streaming import g711
 from duplex.streaming.pcm import from_int16, to_int16
-from duplex.streaming.resample import Resampler
+from duplex.streaming.resample import SteadyResampler
 
 Encoding = Literal["s16"] | g711.Law
 
@@ -31,21 +31,3 @@ class Codec:
     def encode(self, pcm: Pcm) -> bytes:
         pcm = self._down.push(pcm)
         return to_int16(pcm) if self._encoding == "s16" else g711.encode(pcm, self._encoding)
-
-
-class SteadyResampler:
-    """Gives as much time as it takes, by starting with silence in place of what the filter holds back.
-
-    Otherwise four packets of 20 ms would come to just under a frame, and every frame would wait for a fifth.
-    """
-
-    def __init__(self, source_rate: int, target_rate: int) -> None:
-        self._resampler, self._ratio = Resampler(source_rate, target_rate), target_rate / source_rate
-        self._flowing = False
-
-    def push(self, pcm: Pcm) -> Pcm:
-        out = self._resampler.push(pcm)
-        if self._flowing:
-            return out
-        self._flowing = bool(len(out))
-        return np.pad(out, (max(0, round(len(pcm) * self._ratio) - len(out)), 0))

@@ -2,17 +2,15 @@
 
 import contextlib
 import io
-import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
 from duplex.errors import DuplexError
 from duplex.frames import SAMPLE_RATE, Pcm
 from duplex.streaming.resample import Resampler, converter, import_av
-from duplex.streaming.rifx import read_rifx
 from duplex.system.share import pause_thread
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".webm")
@@ -29,7 +27,8 @@ class AudioFile:
     """
 
     def __init__(self, source: Path | bytes, name: str | None = None, channel: int | None = None) -> None:
-        self._source, self._name, self._channel = source, name or str(source), channel
+        self._source, self._channel = source, channel
+        self._name = name or ("the audio" if isinstance(source, bytes) else str(source))
         self.seconds: float | None = None  # as the header has it, once reading has begun
 
     def chunks(self, max_seconds: float = float("inf")) -> Iterator[Pcm]:
@@ -63,18 +62,15 @@ class AudioFile:
         av, seconds = import_av(), 0.0
         try:
             with self._open() as file:
-                raw_format, options, left = read_rifx(file) or (None, {}, math.inf)
-                with av.open(file, "r", raw_format, SAFE_OPEN | options, metadata_errors="ignore") as container:
-                    if not container.streams.audio:
-                        return
-                    self.seconds = container.duration and container.duration / av.time_base
-                    for rate, block in self._decoded(container):
-                        block = block[:, : int(min(left, block.shape[1]))]
-                        seconds, left = seconds + block.shape[1] / rate, left - block.shape[1]
-                        if seconds > max_seconds:
-                            message = f"Only {max_seconds:g} s fit, and {self._name} is longer."
-                            raise DuplexError("invalid_audio", message)
-                        yield rate, block
+                is_big_endian = file.read(4) == b"RIFX"  # as `sox -B` writes. FFmpeg would read its samples as noise
+                file.seek(0)
+                for rate, block in self._through_libsndfile(file) if is_big_endian else self._through_ffmpeg(file):
+                    if rate not in RATES:
+                        problem = f"it claims {rate} Hz, and rates go from {RATES[0]} to {RATES[-1]}"
+                        raise DuplexError("invalid_audio", f"Cannot decode {self._name}: {problem}.")
+                    if (seconds := seconds + block.shape[1] / rate) > max_seconds:
+                        raise DuplexError("invalid_audio", f"Only {max_seconds:g} s fit, and {self._name} is longer.")
+                    yield rate, np.nan_to_num(block, posinf=0, neginf=0)
         except (av.FFmpegError, ValueError):
             problem = (
                 f"is damaged after {seconds:.1f} s" if seconds else "is not WAV, FLAC, MP3, Ogg, M4A or WebM audio"
@@ -83,17 +79,29 @@ class AudioFile:
         except OSError as error:
             raise DuplexError("invalid_audio", f"Cannot read {self._name}: {error.strerror}.") from None
 
-    def _decoded(self, container: Any) -> Iterator[tuple[int, Pcm]]:
-        to_float = converter("flt")
-        for packet in container.demux(audio=0):
-            pause_thread()  # a caller's clip can be made of a million tiny packets
-            for frame in packet.decode():
-                if frame.sample_rate not in RATES:
-                    problem = f"it claims {frame.sample_rate} Hz, and rates go from {RATES[0]} to {RATES[-1]}"
-                    raise DuplexError("invalid_audio", f"Cannot decode {self._name}: {problem}.")
-                for floats in to_float.resample(frame):
-                    block = floats.to_ndarray().reshape(floats.samples, -1).T
-                    yield floats.sample_rate, np.nan_to_num(block, posinf=0, neginf=0)
+    def _through_ffmpeg(self, file: BinaryIO) -> Iterator[tuple[int, Pcm]]:
+        av, to_float = import_av(), converter("flt")
+        with av.open(file, "r", options=SAFE_OPEN, metadata_errors="ignore") as container:
+            self.seconds = container.duration and container.duration / av.time_base
+            for packet in container.demux(audio=0) if container.streams.audio else ():
+                pause_thread()  # a caller's clip can be made of a million tiny packets
+                for frame in packet.decode():
+                    for floats in to_float.resample(frame):
+                        yield floats.sample_rate, floats.to_ndarray().reshape(floats.samples, -1).T
+
+    def _through_libsndfile(self, file: BinaryIO) -> Iterator[tuple[int, Pcm]]:
+        import soundfile
+
+        data = bytearray(file.read())
+        if data[20:22] == b"\xff\xfe":  # "extensible", in a form that only sox reads. It has the plain format's tag too
+            data[20:22] = data[44:46]
+        try:
+            with soundfile.SoundFile(io.BytesIO(data)) as sound:
+                self.seconds = sound.frames / sound.samplerate
+                for block in sound.blocks(2**16 // sound.channels, dtype="float32", always_2d=True):
+                    yield sound.samplerate, block.T
+        except soundfile.SoundFileError as error:
+            raise ValueError(error) from None
 
     def _open(self) -> contextlib.AbstractContextManager[BinaryIO]:
         return io.BytesIO(self._source) if isinstance(self._source, bytes) else self._source.open("rb")

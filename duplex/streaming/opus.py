@@ -9,10 +9,9 @@ import numpy as np
 
 from duplex.errors import DuplexError
 from duplex.frames import SAMPLE_RATE, Pcm
-from duplex.streaming.codec import SteadyResampler
 from duplex.streaming.ogg import OggReader, Packet, write_page
 from duplex.streaming.pcm import from_int16
-from duplex.streaming.resample import import_av
+from duplex.streaming.resample import SteadyResampler, import_av
 
 OPUS_RATE = 48_000  # what granule positions count, and what FFmpeg decodes to
 PACKET_SAMPLES = SAMPLE_RATE // 50

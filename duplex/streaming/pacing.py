@@ -15,10 +15,12 @@ WARN_EVERY_S = 1.0
 
 @dataclass(eq=False)
 class Frame:
+    """A frame inside a conversation, which alone changes it."""
+
     pcm: Pcm
     arrived: float
     index: int | None = None  # None for silence that the engine made up
-    speech_ms: int | None = None  # None until the detector has heard it
+    speech_ms: int = 0
     skip: bool = False  # dropped to catch up: the turn machine hears it, and the model does not
     fed: bool = False  # to the model, through a step or the encoder
 

@@ -43,5 +43,23 @@ class Resampler:
         return _joined(resampler.resample(None) if resampler else [])
 
 
+class SteadyResampler:
+    """Gives as much time as it takes, by starting with silence in place of what the filter holds back.
+
+    Otherwise four packets of 20 ms would come to just under a frame, and every frame would wait for a fifth.
+    """
+
+    def __init__(self, source_rate: int, target_rate: int) -> None:
+        self._resampler, self._ratio = Resampler(source_rate, target_rate), target_rate / source_rate
+        self._flowing = False
+
+    def push(self, pcm: Pcm) -> Pcm:
+        out = self._resampler.push(pcm)
+        if self._flowing:
+            return out
+        self._flowing = bool(len(out))
+        return np.pad(out, (max(0, round(len(pcm) * self._ratio) - len(out)), 0))
+
+
 def _joined(frames: list[Any]) -> Pcm:
     return np.concatenate([np.zeros(0, np.float32), *(frame.to_ndarray()[0] for frame in frames)])

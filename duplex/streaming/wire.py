@@ -1,11 +1,13 @@
 """The messages of /v1/duplex, for both ends. docs/protocols.md describes them."""
 
 import base64
+import contextlib
 import dataclasses
 import json
 import re
 import struct
 import typing
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -17,13 +19,13 @@ from duplex.events import AudioEvent, Codes, FrameTrace, WireEvent, public_field
 from duplex.frames import Pcm
 from duplex.options import check_session_options, check_update
 from duplex.streaming.pcm import from_int16, to_int16
-from duplex.streaming.reading import parse as parse
 from duplex.tools import TIMEOUT_S, Tool
 
 PATH = "/v1/duplex"
 MAX_MESSAGE_BYTES = 21 * 2**20  # the longest append to /v1/realtime is 15 MiB, in base64
 ENCODINGS = {"f32": "<f4", "s16": "<i2"}
 ACK_MESSAGES, ACK_SECONDS = 16, 1.0  # the server acknowledges after either, and a client after the first
+MAX_ACK_CHARS = 256
 WINDOW_MESSAGES, WINDOW_SECONDS = 256, 5.0  # a client that keeps within both is never held up by the socket
 
 _NAMES = {kind: re.sub("(?<=.)([A-Z])", r"_\1", kind.__name__).lower() for kind in typing.get_args(WireCommand)}
@@ -44,7 +46,8 @@ class Resume(msgspec.Struct, tag="resume"):
     received: Any = None
 
 
-class Ack(msgspec.Struct, tag="ack"):
+class Ack(msgspec.Struct):
+    type: Literal["ack"]
     messages: int
 
 
@@ -77,6 +80,20 @@ def _invalid(problem: str) -> DuplexError:
     return DuplexError("invalid_message", problem)
 
 
+def parse(
+    text: str | bytes, tag: str | None = "type", hook: Callable[[dict[str, Any]], Any] | None = None
+) -> dict[str, Any]:
+    """With no bounds, so only for short messages and for a server's own."""
+    try:
+        message = json.loads(text, object_hook=hook)
+    except (ValueError, RecursionError):
+        raise DuplexError("invalid_message", "A text message must be JSON.") from None
+    if not isinstance(message, dict) or (tag and not isinstance(message.get(tag), str)):
+        with_tag = f' with a "{tag}"' if tag else ""
+        raise DuplexError("invalid_message", f"A text message must be a JSON object{with_tag}.")
+    return message
+
+
 def message(kind: str, /, **fields: Any) -> str:
     return json.dumps({"type": kind, **fields})
 
@@ -101,7 +118,7 @@ def _unpack_options(options: dict[str, Any]) -> dict[str, Any]:
         options["voice"] = typed(voice.get("base64"), bytes, "invalid_voice")
     if options.get("tools") is not None:
         described = typed(options["tools"], list[ToolDescription], "invalid_option")
-        options["tools"] = [Tool(**msgspec.structs.asdict(each)) for each in described]
+        options["tools"] = [Tool(*msgspec.structs.astuple(each)) for each in described]
     return options
 
 
@@ -123,15 +140,21 @@ def decode_opening(fields: dict[str, Any]) -> Start | Resume:
     return start
 
 
+def acknowledged(data: str | bytes) -> int | None:
+    """The count of messages in a client's ack, or None if this is anything else."""
+    if isinstance(data, str) and len(data) <= MAX_ACK_CHARS and '"ack"' in data:
+        with contextlib.suppress(ValueError, RecursionError):
+            return msgspec.json.decode(data, type=Ack).messages
+    return None
+
+
 def encode_command(command: WireCommand) -> str:
     fields = {"options": pack_options(command.options)} if isinstance(command, Update) else vars(command)
     return message(_NAMES[type(command)], **fields)
 
 
-def decode_command(fields: dict[str, Any]) -> WireCommand | Ack:
+def decode_command(fields: dict[str, Any]) -> WireCommand:
     name = fields["type"]
-    if name == "ack":
-        return typed(fields, Ack)
     if name not in _COMMANDS:
         raise _invalid(f"Unknown message type {name[:40]!a}. The commands are: {', '.join(_COMMANDS)}.")
     if name == "update":

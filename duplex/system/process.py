@@ -16,7 +16,7 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from duplex.errors import DuplexError
 
@@ -38,6 +38,14 @@ log = logging.getLogger("duplex")
 
 class ChildLost(Exception):
     """It died, or the watchdog killed it."""
+
+
+class Health(NamedTuple):
+    role: str
+    essential: bool
+    recovering: bool
+    hopeless: bool
+    restarts: int
 
 
 class ModelProcess:
@@ -70,6 +78,10 @@ class ModelProcess:
     def hopeless(self) -> bool:
         """Replacements keep failing to load. It still goes on trying."""
         return self._failed_starts >= HOPELESS_AFTER
+
+    @property
+    def health(self) -> Health:
+        return Health(self.role, self.essential, self.recovering, self.hopeless, self.restarts)
 
     def set_arguments(self, *arguments: Any) -> None:
         """For the children that replace this one."""

@@ -1,12 +1,9 @@
 """Text files as people's editors save them."""
 
+import json
 from pathlib import Path
 
-import charset_normalizer
-
 from duplex.errors import DuplexError
-
-UNICODE = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]  # a legacy encoding could only be guessed at
 
 
 def read_text(path: Path, most_mib: int = 1) -> str:
@@ -18,10 +15,11 @@ def read_text(path: Path, most_mib: int = 1) -> str:
         raise DuplexError("invalid_file", f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > most_mib << 20:
         raise DuplexError("invalid_file", f"{path} is over {most_mib} MiB, which is too large for a file of this kind.")
-    decoded = charset_normalizer.from_bytes(data, cp_isolation=UNICODE).best()
-    if decoded is None:
-        raise DuplexError("invalid_file", f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
-    if "\0" in (text := str(decoded)):
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise DuplexError("invalid_file", f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    if "\0" in text:
         raise DuplexError("invalid_file", f"{path} has a NUL character, so it is not plain text.")
     if not text.strip():
         raise DuplexError("invalid_file", f"{path} is empty.")

@@ -121,7 +121,6 @@ class Input:
         self._queue: deque[Item] = deque()
         self._answers: deque[AnswerText] = deque()  # they skip the queue: an offline call is blocked until one arrives
         self._verdicts: deque[Verdict] = deque()  # likewise
-        self._newest = Frame(SILENT_FRAME, 0, speech_ms=0)
         self._machine, self._pacer = machine, pacer
         live = machine.options.realtime
         self._timing = Live(self._queue, machine, pacer) if live else Offline(self._queue, machine, script)
@@ -135,8 +134,6 @@ class Input:
         self._policy = PushToTalk(self._timing, self._machine) if manual else self._timing
 
     def put(self, item: Item) -> None:
-        if isinstance(item, Frame):
-            self._newest = item
         if isinstance(item, AnswerText):
             self._answers.append(item)
         elif isinstance(item, Verdict):
@@ -144,19 +141,24 @@ class Input:
         else:
             self._timing.put(item)
 
+    @property
+    def has_item_before_step(self) -> bool:
+        """Whether `take` has something for a call that has a step pending."""
+        return bool(self._answers) or (bool(self._queue) and self._policy.admits(self._queue[0], step_pending=True))
+
     def take(self, now: float, step_pending: bool, paused: bool, audio_full: bool) -> Item | Uncommitted | None:
         """The next thing to act on, which may be a frame of made-up silence. An interruption ignores a pause."""
         head = self._queue[0] if self._queue else None
         if self._answers and not paused:
             return self._answers.popleft()
-        if self._verdicts and not (paused or step_pending):  # after the step, however quick the judge was
+        if self._verdicts and not (paused or step_pending):  # after the step, however quick the detector was
             return self._verdicts.popleft()
         if self._timing.time_stopped or (paused and not isinstance(head, Interrupt)):
             return None
         if head and self._policy.admits(head, step_pending):
             if not isinstance(head, Frame):
                 return self._queue.popleft()
-            if self._newest.speech_ms is not None and not audio_full:  # a burst is detected whole, then judged
+            if not audio_full:
                 self._queue.popleft()
                 return self._policy.prepare(head, now)
         if (
@@ -164,7 +166,7 @@ class Input:
             and self._policy.wants_silence(self.ending)
             and self._timing.silence_is_due(now)
         ):
-            return Frame(SILENT_FRAME, now, speech_ms=0)
+            return Frame(SILENT_FRAME, now)
         return None
 
     def drive_reply(self, now: float, committed: bool) -> None:

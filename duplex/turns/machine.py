@@ -6,10 +6,12 @@ from duplex.commands import Verdict
 from duplex.events import TurnEvent, TurnKind, WarningEvent
 from duplex.frames import FRAME_MS, frames_in
 from duplex.models.base import Directive
-from duplex.options import BARGE_IN_MS, SessionOptions
+from duplex.options import SessionOptions
+from duplex.options.session import BARGE_IN_MS
 from duplex.turns.script import Script
 from duplex.turns.table import AGENT_HAS_FLOOR, AGENT_SPEAKING, TRANSITIONS, USER_HAS_TURN, State, Trigger
-from duplex.turns.verdicts import Capabilities, Verdicts
+from duplex.turns.values import Capabilities
+from duplex.turns.verdicts import Verdicts
 from duplex.turns.voice import FADE_MS, ONSET_MS, Voice
 from duplex.turns.words import is_question
 
@@ -63,6 +65,8 @@ class TurnMachine:
         self._voiced_until_ms = 0
         self._asked = False  # its latest words ended a question
         self._yielding = False
+        self._unheard_ms = 0  # of its turn, still on the way to the listener
+        self._ends_for: str | None = None  # it has said all, and its turn ends for this reason once that is heard
 
     def drain(self) -> list[TurnEvent | WarningEvent | Notice]:
         outcomes, self._outcomes = self._outcomes, []
@@ -79,7 +83,7 @@ class TurnMachine:
     @property
     def stepping(self) -> bool:
         """Whether each frame gets a step of the model."""
-        return self.state in AGENT_HAS_FLOOR or not self.takes_turns
+        return (self.state in AGENT_HAS_FLOOR and not self._ends_for) or not self.takes_turns
 
     @property
     def _classifies_pauses(self) -> bool:
@@ -92,6 +96,11 @@ class TurnMachine:
     @property
     def _scripted(self) -> bool:
         return self._script.utterance is not None
+
+    @property
+    def _heard_quiet_ms(self) -> int:
+        """How long the agent has been quiet in the listener's ear."""
+        return max(0, self._quiet_ms - self._unheard_ms)
 
     @property
     def owes_speech(self) -> bool:
@@ -177,7 +186,8 @@ class TurnMachine:
             self._let_fade()
 
     def _give_way(self) -> None:
-        had_finished = self.takes_turns and self._quiet_ms >= max(self.voice.length_ms, FADE_MS) and not self._scripted
+        was_quiet = self._heard_quiet_ms >= max(self.voice.length_ms, FADE_MS)
+        had_finished = self.takes_turns and was_quiet and not self._scripted
         if not self.options.barge_in:
             self._fire(Trigger.TALK_OVER, "speech")
         else:
@@ -188,7 +198,7 @@ class TurnMachine:
         if self.voice.gap_ms >= FADE_MS:
             self._dismiss_noise()
         waits = self.options.interrupts_by_meaning and self.capabilities.voices
-        is_over = self.voice.gap_ms >= (ANSWER_MS if waits else FADE_MS) and self._quiet_ms < FADE_MS
+        is_over = self.voice.gap_ms >= (ANSWER_MS if waits else FADE_MS) and self._heard_quiet_ms < FADE_MS
         if self.state is State.OVERLAP and is_over:
             self._fire(Trigger.FADE, "short")
 
@@ -223,7 +233,9 @@ class TurnMachine:
     def respond(self) -> None:
         """Speak now."""
         self._hold_ms = 0
-        if self.state is State.IDLE or (self.state is State.USER and self.takes_turns):
+        if self._ends_for:  # as soon as this turn has been heard
+            self._wants_reply = self.requested = True
+        elif self.state is State.IDLE or (self.state is State.USER and self.takes_turns):
             self.voice.end_ms, self.requested = self.now_ms, True
             self._fire(Trigger.START, "respond")
         elif self.state is State.USER or self._quiet_ms:
@@ -245,12 +257,14 @@ class TurnMachine:
         else:
             self._stop_agent(cut_off=True)
 
-    def spoke(self, voiced: bool, text: str, finished: bool) -> None:
-        """A step's output: whether it had a word or a sound, and whether the model says that it is done."""
+    def spoke(self, voiced: bool, text: str, finished: bool, recovering: bool) -> None:
+        """A step's output: whether it had a word or a sound, and whether the model says that it is done.
+
+        Time spent `recovering`, while a process is replaced, does not count against the agent.
+        """
         self._kick = False
         self._asked = is_question(text) if text.strip() else self._asked
-        excused = self.state is State.STARTING and self._script.progress.recovering
-        if (self._yielding or not self.held) and not excused:
+        if (self._yielding or not self.held) and not recovering:
             self._agent_ms += FRAME_MS
         if self.held:
             return
@@ -274,8 +288,9 @@ class TurnMachine:
     def _script_ran_out(self) -> bool:
         return self._script.utterance is not None and self._script.utterance.tail_ms >= SCRIPT_TAIL_MS
 
-    def check_agent_done(self, finished: bool) -> None:
+    def check_agent_done(self, finished: bool, unheard_ms: int) -> None:
         """Call once the step's audio has been sent, so that a turn's end follows its last frame."""
+        self._unheard_ms = unheard_ms
         if self.state not in AGENT_SPEAKING:
             return
         utterance, limit_ms = self._script.utterance, self._limit_ms or MAX_TURN_MS
@@ -291,6 +306,21 @@ class TurnMachine:
                 self._outcomes.append(WarningEvent(code="max_turn", message=message))
         else:
             return
+        still_audible = unheard_ms > self._quiet_ms
+        if still_audible and self.takes_turns:
+            self._stop_agent(cut_off=False)
+            self._ends_for = reason
+        elif not (still_audible and reason == "quiet"):  # a `duplex` model runs on, and its quiet outgrows the backlog
+            self._end_agent_turn(reason)
+
+    def played(self, unheard_ms: int) -> None:
+        """The listener has got further. The agent's turn ends when its last sound has been heard."""
+        self._unheard_ms = unheard_ms
+        if self._ends_for and unheard_ms <= self._quiet_ms:
+            self._voiced_until_ms = max(self._voiced_until_ms, self.now_ms)
+            self._end_agent_turn(self._ends_for)
+
+    def _end_agent_turn(self, reason: str) -> None:
         self._dismiss_noise()
         if self.state is State.OVERLAP and self._was_backchannel:
             self._fire(Trigger.FADE, "short")
@@ -354,6 +384,9 @@ class TurnMachine:
             self._fire(Trigger.START, "respond")
 
     def _stop_agent(self, cut_off: bool) -> None:
+        has_stopped, self._ends_for = self._ends_for, None
+        if has_stopped and not cut_off:  # what it has been asked for since then is for its next turn
+            return
         if cut_off or self.takes_turns or self._scripted:  # otherwise the model's output stays untouched
             self._outcomes.append(Notice.AGENT_STOPPED)
         self._kick = self.requested = False

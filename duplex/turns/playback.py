@@ -1,4 +1,4 @@
-"""The agent's side as the listener gets it: audio and text events, and how much of each turn was heard."""
+"""The agent's side as the listener gets it: audio and text events, and the record of how much was heard."""
 
 from collections import deque
 from collections.abc import Callable
@@ -33,20 +33,32 @@ class AgentTurn:
 
 
 class Playback:
-    def __init__(self, takes_turns: bool, emit: Callable[[Event], None]) -> None:
+    def __init__(self, takes_turns: bool, paced: bool, emit: Callable[[Event], None]) -> None:
         self.echo = EchoGate()
         self.has_spoken = False
-        self._takes_turns, self._emit = takes_turns, emit
+        self._takes_turns, self._paced, self._emit = takes_turns, paced, emit
         self._turns: deque[AgentTurn] = deque(maxlen=KEPT_TURNS)
         self._turn: AgentTurn | None = None  # the latest, while it lasts
         self._index = 0
         self._gain = 1.0
         self._last: AudioEvent | None = None
 
+    @property
+    def unheard_ms(self) -> int:
+        """Of the agent's turn so far. Where the client plays the audio, it counts as heard once it has been sent."""
+        turn = self._turn
+        return max(0, turn.length_ms - (turn.played_ms or 0)) if turn and self._paced else 0
+
+    def playing(self, turn_id: int, ms: int) -> None:
+        if self._turn and self._turn.id == turn_id:
+            self._turn.played_ms = ms
+        elif self._turns and self._turns[-1].id == turn_id and self._turns[-1].interrupted:
+            self.played(turn_id, max(ms, self._turns[-1].played_ms or 0))
+
     def boundary(self, event: TurnEvent, undelivered_frames: int) -> None:
         """An interruption throws away the turn's `undelivered_frames`, so nobody hears those."""
         if event.kind == "agent_started":
-            self._turn = AgentTurn(event.turn_id)
+            self._turn = AgentTurn(event.turn_id, played_ms=0 if self._paced else None)
             self._turns.append(self._turn)
         elif self._turn and event.kind == "interrupted":
             self._turn.interrupted = True

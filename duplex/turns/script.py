@@ -1,4 +1,4 @@
-"""The one owner of scripted speech: text that the app gives with `say`, or that the agent layer answers with."""
+"""The one owner of scripted speech: text that the app gives with `say`, or that a chat model answers with."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -60,10 +60,10 @@ class Script:
         if not text.strip() and not continues:
             return False
         if self.is_answer:
-            self._emit(Speak("", final=True) if audible else StopSpeaking())
+            self._speak("", final=True) if audible else self._stop_speaking()
             self._emit(ReplyCancelled())
         self.utterance = Utterance(say.id, is_answer=False, final=say.final)
-        self._emit(Speak(text, say.final))
+        self._speak(text, say.final)
         return bool(text.strip())
 
     def expect_answer(self, reply: int) -> None:
@@ -72,7 +72,7 @@ class Script:
     def answer(self, answer: AnswerText) -> None:
         if self.utterance and self.awaits_answer and self.utterance.id == answer.reply:
             self.utterance.final = answer.final
-            self._emit(Speak(answer.text, answer.final))
+            self._speak(answer.text, answer.final)
 
     def stepped(self) -> None:
         if utterance := self.utterance:
@@ -82,10 +82,19 @@ class Script:
     def stop(self) -> None:
         """Drop whatever has not been said, and tell whoever is still writing it."""
         utterance, self.utterance = self.utterance, None
-        self._emit(StopSpeaking())
+        self._stop_speaking()
         if utterance and utterance.is_answer:
             self._emit(ReplyCancelled())
         elif utterance and not utterance.final:
             self._discarding = True
             if utterance.id is not None:
                 self._emit(SayCancelled(utterance.id))
+
+    def _speak(self, text: str, final: bool) -> None:
+        """Until the model reports on it, the text counts as unsaid, and as still being synthesised."""
+        self.progress = Progress(self.progress.to_say + len(text.strip()), needs_text=True, synthesising=True)
+        self._emit(Speak(text, final))
+
+    def _stop_speaking(self) -> None:
+        self.progress = Progress()
+        self._emit(StopSpeaking())

@@ -4,21 +4,19 @@ import itertools
 from collections import deque
 from collections.abc import Callable
 
-import numpy as np
-
 from duplex.events import UserFrame
 from duplex.frames import Pcm
 from duplex.streaming.pacing import Frame
+from duplex.turns.values import MAX_WAITING_FRAMES, Encode, Forget, Outcome
 
 PREROLL_FRAMES = 4  # 320 ms from before the detector's onset, which misses soft beginnings
-MAX_FRAMES = 750  # a minute, uncommitted or waiting for the encoder
 
 
 class UserAudio:
-    def __init__(self, encoded: bool, transcribe: Callable[[UserFrame], None] | None) -> None:
+    def __init__(self, emit: Callable[[Outcome], None], encoded: bool, transcribed: bool) -> None:
         self.uncommitted: deque[Frame] = deque()  # push-to-talk: kept from the model, so that `clear` costs nothing
-        self.to_encode = 0  # of the waiting frames, those that `release` has let go
-        self._encoded, self._transcribe = encoded, transcribe
+        self.to_encode = 0  # frames that the model has been given, and has not encoded yet
+        self._emit, self._encoded, self._transcribed = emit, encoded, transcribed
         self._preroll: deque[Frame] = deque()  # the latest frames outside the user's turns
         self._waiting: deque[Pcm] = deque()
         self._in_turn = False
@@ -26,7 +24,7 @@ class UserAudio:
 
     @property
     def full(self) -> bool:
-        return len(self._waiting) >= MAX_FRAMES
+        return len(self._waiting) + self.to_encode >= MAX_WAITING_FRAMES
 
     @property
     def idle_frames(self) -> int:
@@ -46,7 +44,7 @@ class UserAudio:
         self.uncommitted.append(frame)
         if self._in_turn:
             self._pass_on(frame)
-        if len(self.uncommitted) > MAX_FRAMES:
+        if len(self.uncommitted) > MAX_WAITING_FRAMES:
             self._queue(self.uncommitted.popleft())
 
     def feed(self, frame: Frame) -> None:
@@ -59,7 +57,7 @@ class UserAudio:
 
     def overheard(self, frames_since_onset: int) -> tuple[UserFrame, ...]:
         """What a turn would begin with."""
-        return tuple(UserFrame(frame.pcm, frame.speech_ms or 0) for frame in self._since(frames_since_onset))
+        return tuple(UserFrame(frame.pcm, frame.speech_ms) for frame in self._since(frames_since_onset))
 
     def begin_turn(self, frames_since_onset: int) -> None:
         frames = self._since(frames_since_onset)
@@ -75,27 +73,26 @@ class UserAudio:
             self._queue(self.uncommitted.popleft())
         self._in_turn, self._turn_frames = False, 0
 
-    def forget_turn(self) -> int:
-        """Drop the open turn. Returns how many of its frames the model already has."""
-        dropped = min(self._turn_frames, len(self._waiting))
-        for _ in range(dropped):
+    def forget_turn(self) -> None:
+        waiting = min(self._turn_frames, len(self._waiting))
+        for _ in range(waiting):
             self._waiting.pop()
-        encoded, self._turn_frames = self._turn_frames - dropped, 0
-        self.to_encode = min(self.to_encode, len(self._waiting))
+        if self._turn_frames > waiting:
+            self._emit(Forget(self._turn_frames - waiting))
+        self._turn_frames = 0
         self.uncommitted.clear()
         self._preroll.clear()
-        return encoded
 
     def release(self) -> None:
-        self.to_encode = len(self._waiting)
-
-    def take(self, count: int) -> Pcm:
-        self.to_encode -= count
-        return np.concatenate([self._waiting.popleft() for _ in range(count)])
+        """Give the model the frames that wait."""
+        if self._waiting:
+            self._emit(Encode(tuple(self._waiting)))
+            self.to_encode += len(self._waiting)
+            self._waiting.clear()
 
     def _pass_on(self, frame: Frame) -> None:
-        if self._transcribe:
-            self._transcribe(UserFrame(frame.pcm, frame.speech_ms or 0))
+        if self._transcribed:
+            self._emit(UserFrame(frame.pcm, frame.speech_ms))
 
     def _queue(self, frame: Frame) -> None:
         if self._encoded and not frame.skip:

@@ -1,6 +1,4 @@
-"""What the turn machine has asked the judge about the user's speech, and what the judge has found."""
-
-from typing import NamedTuple
+"""What the turn machine has asked the turn detector about the user's speech, and what that has found."""
 
 from duplex.commands import EndingVerdict, OverlapVerdict, Verdict
 from duplex.turns.voice import ONSET_MS, Voice
@@ -8,17 +6,6 @@ from duplex.turns.voice import ONSET_MS, Voice
 LONGEST_SILENCE_MS = 1760  # the detector lingers on a word's end, and the two together must stay under 2 s
 ASK_EVERY_MS = 480  # of speech over the agent
 LATE_MS = 2000
-
-
-class Capabilities(NamedTuple):
-    """What a call can tell about a sound, besides its length."""
-
-    voices: bool = False  # the detector knows speech from other sounds
-    intonation: bool = False  # a turn model hears whether it is finished
-    words: bool = False
-
-
-NO_CAPABILITIES = Capabilities()
 
 
 class Verdicts:

@@ -49,7 +49,7 @@ class CallerLevel:
         self._floor = 0.0
         self._soft_frames = 0  # that are still allowed
 
-    def hear(self, loudness: float, speech_ms: int | None, state: State) -> bool:
+    def hear(self, loudness: float, speech_ms: int, state: State) -> bool:
         """For every frame. Returns whether it has the caller's speech."""
         if state is State.IDLE:  # the caller may have moved away from the microphone, and must not stay shut out
             self._floor *= FORGETTING

@@ -16,14 +16,14 @@ class Deferred:
     """Speech that waits for a pause."""
 
     def __init__(self) -> None:
-        self.cued = False  # a reply is wanted, after any text
+        self.wants_reply = False  # a reply is wanted, after any text
         self._says: list[Say] = []
         self._under_way = False  # a streamed `say` has had its pause, so the rest of it need not wait
         self._discarding = False  # the rest of a streamed `say` that was dropped
-        self._aside: tuple[str, int] | None = None  # the agent layer's text, and when it goes stale
+        self._aside: tuple[str, int] | None = None  # a chat model's text, and when it goes stale
 
     def __bool__(self) -> bool:
-        return bool(self._says or self._aside or self.cued)
+        return bool(self._says or self._aside or self.wants_reply)
 
     def must_wait(self, say: Say) -> bool:
         if say.when == "pause" and self._under_way:

@@ -1,1 +1,1 @@
-"""The ASGI app: one thin adapter for each protocol, over the same sessions and events."""
+"""The ASGI app. A route pairs a transport with a protocol, and `run_call` drives the two."""

@@ -8,18 +8,18 @@ import logging
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from duplex.commands import WireCommand
+from duplex.commands import End, HangUp, WireCommand
 from duplex.errors import DuplexError
 from duplex.events import AudioEvent, ClientEvent
 from duplex.frames import Pcm
-from duplex.hosting import HostedSession
 from duplex.options import check_session_options
+from duplex.runtime.handle import CallHandle
 from duplex.session import DuplexSession
 from duplex.streaming.buffers import PATIENT_EVENTS, Outbox
 from duplex.streaming.link import Link
-from duplex.tools import being_cancelled
+from duplex.tools import being_cancelled, build_schemas
 
 ANSWER_WITHIN_S = 30.0
 GOODBYE_S = 120.0  # for the agent to finish speaking, once its logic has left the block
@@ -56,13 +56,13 @@ def load_agent(agent: AgentFunction | str) -> AgentFunction:
     return function
 
 
-class HostedAgentLink(Link):
+class AgentLink(Link):
     """The agent's side of a call. It gets every event but the audio, which is the caller's, in a queue of its own."""
 
-    def __init__(self, session: HostedSession) -> None:
+    def __init__(self, call: CallHandle) -> None:
         super().__init__(Outbox(PATIENT_EVENTS, live=False))
-        self.id, self._session = session.id, session
-        session.observe(self._take)
+        self.id, self.call = call.id, call
+        call.outbox.observers.append(self._take)
 
     def _take(self, event: ClientEvent) -> None:
         if not isinstance(event, AudioEvent):
@@ -78,10 +78,20 @@ class HostedAgentLink(Link):
 
     async def command(self, command: WireCommand) -> None:
         self.raise_if_closed()
-        await self._session.direct(command)
+        self.call.raise_if_closed()
+        try:
+            await self.call.direct(HangUp() if isinstance(command, End) else command)
+        except DuplexError as error:
+            raise DuplexError("session_closed", error.message) if error.code == "input_ended" else error from None
 
     async def close(self) -> None:
         """`IncomingCall.answer` hangs up."""
+
+    async def say_goodbye(self) -> None:
+        await self.call.direct(HangUp())
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.call.wait_closed(), GOODBYE_S)
+        self.call.end(None)
 
 
 class IncomingCall:
@@ -102,8 +112,8 @@ class IncomingCall:
         self._asked, self._transfer = dict(options), transfer
         loop = asyncio.get_running_loop()
         self._chosen: asyncio.Future[dict[str, Any] | DuplexError] = loop.create_future()
-        self._link: asyncio.Future[HostedAgentLink | DuplexError] = loop.create_future()
-        self._session: HostedSession | None = None
+        self._opened: asyncio.Future[DuplexError | None] = loop.create_future()
+        self._link: AgentLink | None = None
         self._over = False
 
     def refuse(self, message: str = "The call was refused.") -> None:
@@ -114,11 +124,11 @@ class IncomingCall:
         """Put a phone caller through to a number or a sip: address, once the agent has finished speaking."""
         if not self._transfer:
             raise DuplexError("transfer_unsupported", "Only a phone call can be transferred. See call.protocol.")
-        if self._chosen.done() and (not self._session or self._over):
+        if self._chosen.done() and (not self._link or self._over):
             raise DuplexError("session_closed", "The call is over, so it cannot be transferred.")
         self._transfer(to)
-        if self._session:
-            await self._session.hang_up(None)  # without waiting, since the call waits for a tool that does this
+        if self._link:
+            await self._link.call.direct(HangUp())  # without waiting, since the call waits for a tool that does this
         else:
             self._choose(DuplexError("transferred", "The call was transferred."))
 
@@ -129,14 +139,15 @@ class IncomingCall:
         for name in self._fixed:
             if name in options and options[name] != self._asked.get(name):
                 raise DuplexError("invalid_option", f"On this route {name} is not the agent's to set.")
+        await build_schemas(options.get("tools", ()))
         self._choose(options)
-        link = await asyncio.shield(self._link)
-        if isinstance(link, DuplexError):
-            raise link
+        if error := await asyncio.shield(self._opened):
+            raise error
+        link = self._link
+        assert link
         async with DuplexSession(link) as session:
             yield session
-        assert self._session
-        await self._session.hang_up(GOODBYE_S)
+        await link.say_goodbye()
         await link.outbox.changed.wait_until(lambda: link.outbox.closed)
 
     def _choose(self, choice: dict[str, Any] | DuplexError) -> None:
@@ -147,13 +158,15 @@ class IncomingCall:
         self._chosen.set_result(choice)
 
 
-class Answering:
-    """Runs an agent's coroutine for one call, on the server's behalf."""
+class AgentRun:
+    """Runs the server's agent, if it has one, for the call that the block serves. `tasks` keeps it until it returns."""
 
-    def __init__(self, agent: AgentFunction, call: IncomingCall) -> None:
+    def __init__(self, agent: AgentFunction | None, call: IncomingCall, tasks: set[asyncio.Task[None]]) -> None:
         self._call = call
-        self._link: HostedAgentLink | None = None
-        self.task = asyncio.create_task(self._run(agent))
+        self._task = asyncio.create_task(self._run(agent)) if agent else None
+        if self._task:
+            tasks.add(self._task)
+            self._task.add_done_callback(tasks.discard)
 
     async def _run(self, agent: AgentFunction) -> None:
         call, outcome = self._call, DuplexError("refused", "The call was refused.")
@@ -163,21 +176,23 @@ class Answering:
             except DuplexError as error:
                 if error.code not in CALL_WAS_OVER:
                     raise
-            if call._session:  # an exception may have taken it out of the block, past the hang-up
-                await call._session.hang_up(GOODBYE_S)
+            if call._link:  # an exception may have taken it out of the block, past the hang-up
+                await call._link.say_goodbye()
         except (Exception, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and being_cancelled():
                 raise
             log.exception("The agent failed in session %s", call.id)
             outcome = DuplexError("agent_failed", f"The agent for session {call.id} failed. The server's log says why.")
-            if call._session:
-                call._session.fail(outcome)
+            if call._link:
+                call._link.call.end(outcome)
         finally:
             if not call._chosen.done():
                 call._chosen.set_result(outcome)
 
     async def options(self) -> dict[str, Any]:
         """What the agent answers with. Raises if it refuses, fails or takes too long."""
+        if not self._task:
+            return {}
         try:
             choice = await asyncio.wait_for(self._call._chosen, ANSWER_WITHIN_S)
         except TimeoutError:
@@ -187,22 +202,27 @@ class Answering:
             raise choice
         return choice
 
-    def attach(self, session: HostedSession) -> None:
-        """Before the session opens, so that the agent misses no event."""
-        self._call._session, self._link = session, HostedAgentLink(session)
+    def attach(self, call: CallHandle) -> None:
+        """Before the call opens, so that the agent misses no event."""
+        self._call._link = AgentLink(call) if self._task else None
 
     def connected(self) -> None:
-        assert self._link
-        self._call._link.set_result(self._link)
+        self._call._opened.set_result(None)
 
-    def ended(self, error: DuplexError | None) -> None:
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """However a call that had connected ends, the agent's iteration just stops."""
-        self._call._over = True
-        self._call._chosen.cancel()
-        if not self._call._link.done():
-            self._call._link.set_result(error or DuplexError("session_closed", "The caller hung up."))
-        if self._link:
-            self._link.outbox.close()
-        if not self.task.done():
-            timer = asyncio.get_running_loop().call_later(CLEAN_UP_S, self.task.cancel)
-            self.task.add_done_callback(lambda task: timer.cancel())
+        call, task = self._call, self._task
+        call._over = True
+        call._chosen.cancel()
+        if not call._opened.done():
+            call._opened.set_result(
+                error if isinstance(error, DuplexError) else DuplexError("session_closed", "The caller hung up.")
+            )
+        if call._link:
+            call._link.outbox.close()
+        if task and not task.done():
+            timer = asyncio.get_running_loop().call_later(CLEAN_UP_S, task.cancel)
+            task.add_done_callback(lambda task: timer.cancel())

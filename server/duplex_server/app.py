@@ -3,8 +3,7 @@
 import contextlib
 import os
 import statistics
-from collections.abc import AsyncIterator, Mapping, Sequence
-from functools import partial
+from collections.abc import AsyncIterator
 from pathlib import PurePath
 from typing import Any
 
@@ -18,24 +17,16 @@ from starlette.staticfiles import StaticFiles
 from starlette.websockets import WebSocket
 
 from duplex import DuplexError, Engine
-from duplex.streaming import wire
+from duplex.streaming.twilio import PATH as TWILIO_PATH
 from duplex_server.access import check_key
 from duplex_server.agents import AgentFunction
 from duplex_server.gateway import Gateway
 from duplex_server.metrics import EngineCollector
-from duplex_server.protocols import chat, live, native, realtime, twilio
 from duplex_server.protocols.models import model_list
+from duplex_server.routes import sockets, twilio, webrtc
+from duplex_server.routes.http import refusal_response
 from duplex_server.settings import Settings
 from duplex_server.sharing import SharingMiddleware
-from duplex_server.transports import webrtc
-from duplex_server.transports.websocket import refusal_response, serve_socket
-
-PROTOCOLS = {
-    wire.PATH: native.PROTOCOL,
-    chat.PATH: chat.PROTOCOL,
-    realtime.PATH: realtime.PROTOCOL,
-    live.PATH: live.PROTOCOL,
-}
 
 
 class PublicFiles(StaticFiles):
@@ -46,20 +37,13 @@ class PublicFiles(StaticFiles):
         return ("", None) if hidden else super().lookup_path(path)
 
 
-def standalone_app(
-    engine: Engine, agent: AgentFunction | str | None, public_url: str | None, lists: Mapping[str, Sequence[str]]
-) -> Starlette:
-    """For `Engine.asgi`. `lists` are settings that are lists of strings."""
-    for name, values in lists.items():
-        if isinstance(values, str) or not all(isinstance(value, str) and value for value in values):
-            raise DuplexError("invalid_option", f"{name} must be a list of strings, and none may be empty.")
-    given: dict[str, Any] = {name: tuple(values) for name, values in lists.items()}
-    settings = Settings(public_url=public_url, **given)
+def standalone_app(engine: Engine, settings: Settings, agent: AgentFunction | str | None) -> Starlette:
+    """For `Engine.asgi`."""
     gateway = Gateway(engine, settings, agent)
 
     @contextlib.asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
-        async with contextlib.nullcontext() if gateway.host.entered else engine:
+        async with contextlib.nullcontext() if gateway.runtime.started else engine:
             await gateway.warm_up()
             yield
 
@@ -67,25 +51,26 @@ def standalone_app(
 
 
 def create_app(gateway: Gateway, lifespan: Any = None) -> Starlette:
-    host, settings = gateway.host, gateway.settings
+    runtime, settings = gateway.runtime, gateway.settings
+    socket_routes = sockets.routes(gateway)
     registry = CollectorRegistry()
     registry.register(EngineCollector(gateway))
     ProcessCollector(registry=registry)
 
     async def health(request: Request) -> Response:
-        info, now = host.info, host.snapshot()
-        steps = list(now.stats.recent_steps)
-        failed = host.failure or any(each.essential and each.hopeless for each in host.processes)
+        info, now = runtime.info, runtime.worker.snapshot()
+        steps = list(now.core.stats.recent_steps)
+        failed = runtime.thread.failure or any(each.essential and each.hopeless for each in runtime.health)
         body = {
             "status": "failed" if failed else "ok",
-            "recovering": [each.role for each in host.processes if each.recovering],
+            "recovering": [each.role for each in runtime.health if each.recovering],
             "model": info.name,
             "device": info.device,
             "path": info.path,
             "precision": info.precision,
             "batch_invariant": info.batch_invariant,
             "notice": info.notice,
-            "endpointing": host.ends_turns_by,
+            "endpointing": runtime.backends.turn_model.capabilities(gateway.transcribes).ends_turns_by,
             "calls": sum(now.calls.values()),
             "step_ms": round(statistics.median(seconds for _, seconds in steps) * 1000, 2) if steps else None,
             "batch_size": statistics.median_low(rows for rows, _ in steps) if steps else None,
@@ -101,7 +86,7 @@ def create_app(gateway: Gateway, lifespan: Any = None) -> Starlette:
 
     async def models(request: Request) -> Response:
         check_key(request, settings)
-        return JSONResponse(model_list(host.info, host.transcribes))
+        return JSONResponse(model_list(gateway.info, gateway.transcribes))
 
     async def metrics(request: Request) -> Response:
         check_key(request, settings)
@@ -111,12 +96,12 @@ def create_app(gateway: Gateway, lifespan: Any = None) -> Starlette:
         return refusal_response(error)
 
     async def no_such_socket(socket: WebSocket) -> None:
-        message = f"The WebSocket routes are {', '.join([*PROTOCOLS, twilio.PATH])}."
+        message = f"The WebSocket routes are {', '.join([*(route.path for route in socket_routes), TWILIO_PATH])}."
         await socket.send_denial_response(JSONResponse({"code": "not_found", "message": message}, 404))
 
     return Starlette(
         routes=[
-            *(WebSocketRoute(path, partial(serve_socket, gateway, each)) for path, each in PROTOCOLS.items()),
+            *socket_routes,
             *twilio.routes(gateway),
             WebSocketRoute("/{path:path}", no_such_socket),
             *(Route(f"/{route.__name__}", route) for route in (health, ready, metrics)),

@@ -12,7 +12,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 from websockets.frames import CloseCode, Frame
 from websockets.protocol import State
 
-from duplex.streaming.reading import MAX_JSON_CHARS, Undecoded
+from duplex_server.reading import MAX_JSON_CHARS, Undecoded
 
 MAX_HEAD_BYTES = 2**18  # /api/chat has its prompt in the URL, where a character takes up to 12 bytes
 MAX_HEADERS = 128

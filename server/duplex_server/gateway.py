@@ -1,4 +1,4 @@
-"""The way in for every protocol: admits a call, opens its session, and logs why it ended. It needs no socket."""
+"""The way in for every route: admits a call, has the server's agent answer it, and logs why it ended."""
 
 import asyncio
 import contextlib
@@ -6,155 +6,159 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, NamedTuple
 
 from duplex import DuplexError, Engine
-from duplex.hosting import Host, HostedSession, new_call_id
-from duplex.options import Mode
-from duplex.scheduler.admission import RETRY_AFTER_S
+from duplex.engine import runtime_of
+from duplex.models.base import ModelInfo
+from duplex.options import SessionOptions
+from duplex.runtime.handle import CallHandle
+from duplex.runtime.mailbox import new_call_id
+from duplex.scheduler.admission import RETRY_AFTER_S, Room, tightest
 from duplex.streaming.buffers import INBOX_ITEMS
+from duplex.streaming.resample import import_av
 from duplex.system.share import Shares
-from duplex_server.agents import AgentFunction, Answering, IncomingCall, Transfer, load_agent
+from duplex_server.agents import AgentFunction, AgentRun, IncomingCall, Transfer, load_agent
 from duplex_server.settings import Settings
 
-PROTOCOLS = {
-    "/v1/duplex": "duplex",
-    "/api/chat": "moshi",
-    "/v1/realtime": "realtime",
-    "/v1/realtime/calls": "realtime",
-    "/v1/live/sessions": "live",
-    "/v1/twilio": "twilio",
-}
 MAX_EVENTS = 750  # that wait for a caller: 30 s or more of output
 
 log = logging.getLogger("duplex")
 
 
 class HungUp(Exception):
-    """The caller has gone. `code` is the WebSocket's close code."""
-
-    def __init__(self, code: int = 1006) -> None:
-        self.code = code
-        self.early = True  # before the call had finished
+    """The caller has gone."""
 
 
-def _draining() -> DuplexError:
-    return DuplexError("server_stopping", "This server is shutting down. Try again.", retry_after=1)
+class CallRequest(NamedTuple):
+    """What a protocol asks for."""
+
+    protocol: str  # as an agent knows it
+    route: str
+    options: dict[str, Any]  # checked
+    fixed: tuple[str, ...] = ()  # options that the protocol depends on, so an agent may not change them
+    transfer: Transfer | None = None
+    max_items: int = INBOX_ITEMS
 
 
 class Gateway:
     def __init__(self, engine: Engine, settings: Settings, agent: AgentFunction | str | None = None) -> None:
-        self.host, self.settings = Host(engine), settings
-        agent = agent or self.host.agent
+        self.runtime, self.settings = runtime_of(engine), settings
+        agent = agent or self.runtime.options.agent
         self.agent = load_agent(agent) if agent else None
         self.agents: set[asyncio.Task[None]] = set()  # their coroutines, which may run on after their calls
         self.name = secrets.token_hex(8)  # a load balancer learns it, to send a resumed call back here
-        self.shares = Shares(self.host.has_other_live_calls)
+        self.shares = Shares(self.runtime.has_other_live_calls)
         self.draining = False
         self.connections = 0
-        self.refusals: Counter[str] = Counter()  # before a call began
-        self.resumable: dict[str, Any] = {}  # calls, by their tokens
+        self.refusals: Counter[str] = Counter(server_full=0)  # before a call began
+        self.resumable: dict[str, Any] = {}  # calls' transports, by their tokens
 
     async def warm_up(self) -> None:
-        """Load the chat model before the first caller, unless an agent may turn out not to need it."""
-        self.host.warm_up()
-        if self.host.chat and not self.agent:
-            await self.host.chat.prepare()
+        """Import and load now what a first caller would need, since that holds up every call."""
+        import_av()
+        self.runtime.model.warm_up()
+        if not self.agent:  # one may turn out not to need the chat model
+            await self.load_chat_model()
 
-    def refusal(self, mode: Mode) -> DuplexError | None:
-        """Why a new call would be turned away now."""
-        return _draining() if self.draining else self.host.refusal(mode)
+    # What it serves
 
-    def raise_if_draining(self) -> None:
+    @property
+    def info(self) -> ModelInfo:
+        return self.runtime.info
+
+    @property
+    def transcribes(self) -> bool:
+        return self.runtime.backends.always_transcribes
+
+    @property
+    def transcriber(self) -> str | None:
+        return transcriber.name if (transcriber := self.runtime.backends.transcriber) else None
+
+    @property
+    def takes_tools(self) -> bool:
+        """It is only known for sure after `load_chat_model`."""
+        return bool((chat := self.runtime.backends.chat) and chat.supports_tools)
+
+    async def load_chat_model(self) -> None:
+        if chat := self.runtime.backends.chat:
+            await chat.prepare()
+
+    # Admission
+
+    def room(self, options: dict[str, Any] | None = None) -> Room:
+        """For one more connection, with a call that has these options. Without them, one that needs all it could."""
         if self.draining:
-            raise _draining()
+            return Room(1, server_stopping())
+        options = {"transcribe": self.transcribes} if options is None else options
+        return tightest(
+            self._connection_room(), self.runtime.room(SessionOptions(**options).resolved(self.info.modes[0]))
+        )
 
-    def admit(self, mode: Mode | None) -> None:
-        """Raise unless there is room for a connection, and for its call if `mode` says that it brings a new one."""
-        resuming = len(self.resumable) if mode is None else 0  # a call's old connection counts until it resumes
-        if self.connections >= self.settings.max_connections + resuming:
-            message = f"The server is full: it takes {self.settings.max_connections} connections."
-            raise DuplexError("server_full", message, RETRY_AFTER_S)
-        if mode and (error := self.refusal(mode)):
-            raise error
+    def _connection_room(self, spare: int = 0) -> Room:
+        limit = self.settings.max_connections
+        return Room.counted(self.connections, limit + spare, f"it takes {limit} connections")
+
+    def admit(self, options: dict[str, Any] | None) -> None:
+        """Raise unless there is room. With None the connection resumes a call, whose old one counts until then."""
+        room = self._connection_room(len(self.resumable)) if options is None else self.room(options)
+        if room.refusal:
+            raise room.refusal
 
     def check_ready(self) -> None:
         """Raise unless a new call would be admitted and served promptly."""
-        self.admit(self.host.info.modes[0])
-        awaited = [each for each in self.host.processes if each.essential or not each.hopeless]
-        if roles := [each.role for each in awaited if each.recovering]:
+        if error := self.room().refusal:
+            raise error
+        if roles := [
+            each.role for each in self.runtime.health if each.recovering and (each.essential or not each.hopeless)
+        ]:
             message = f"Restarting the {' and the '.join(roles)}. Calls are taken, and their replies may be late."
             raise DuplexError("recovering", message, RETRY_AFTER_S)
-
-    @property
-    def fullness(self) -> float:
-        """By whichever limit is nearest."""
-        sockets = self.connections / self.settings.max_connections
-        return min(1, max(sockets, self.host.fullness(self.host.info.modes[0])))
 
     def count_refusal(self, error: DuplexError) -> None:
         self.refusals[error.code] += 1
         log.info("refused", extra={"fields": {"reason": error.code}})
 
+    # A call
+
     @contextlib.asynccontextmanager
     async def call(
-        self,
-        route: str,
-        options: dict[str, Any],
-        max_items: int = INBOX_ITEMS,
-        fixed: tuple[str, ...] = (),
-        transfer: Transfer | None = None,
-    ) -> AsyncIterator[HostedSession]:
-        """An open session. `fixed` names options that the route depends on, so an agent may not change them."""
-        self.raise_if_draining()
-        call_id = new_call_id()
-        incoming = IncomingCall(call_id, PROTOCOLS.get(route, route), options, fixed, transfer)
-        async with self._answered(incoming) as (answering, chosen):
-            session = self.host.session(
-                options | chosen, chosen, max_events=MAX_EVENTS, max_items=max_items, call_id=call_id
-            )
-            if answering:
-                session.warn_of_overruled(options)
-                answering.attach(session)
-            async with _logged(session, route), session:
-                if answering:
-                    answering.connected()
-                try:
-                    yield session
-                except HungUp as hung_up:
-                    hung_up.early = not session.closed
-                    raise
-
-    @contextlib.asynccontextmanager
-    async def _answered(self, call: IncomingCall) -> AsyncIterator[tuple[Answering | None, dict[str, Any]]]:
-        """The agent's coroutine for this call, if the server has one, and the options that it chose."""
-        if not self.agent:
-            yield None, {}
-            return
-        answering, failure = Answering(self.agent, call), None
-        self.agents.add(answering.task)
-        answering.task.add_done_callback(self.agents.discard)
-        try:
-            yield answering, await answering.options()
-        except DuplexError as error:
-            if (failure := error).code == "refused":
-                self.count_refusal(error)
-            raise
-        finally:
-            answering.ended(failure)
+        self, request: CallRequest, is_paced: Callable[[SessionOptions], bool] = lambda options: False
+    ) -> AsyncIterator[CallHandle]:
+        """An open call. It is `away` to begin with, so that a greeting waits until there is someone to hear it."""
+        if self.draining:
+            raise server_stopping()
+        incoming = IncomingCall(new_call_id(), request.protocol, request.options, request.fixed, request.transfer)
+        async with AgentRun(self.agent, incoming, self.agents) as agent:
+            chosen = await agent.options()
+            limits = {"max_events": MAX_EVENTS, "max_items": request.max_items}
+            call = CallHandle(self.runtime, request.options | chosen, call_id=incoming.id, locked=chosen, **limits)
+            call.warn_of_overruled(request.options)
+            call.set_away(True)
+            agent.attach(call)
+            async with contextlib.AsyncExitStack() as stack:
+                stack.push_async_callback(call.close)
+                stack.enter_context(_logged(call, request.route))
+                await call.open(is_paced(call.options))
+                agent.connected()
+                yield call
 
 
-@contextlib.asynccontextmanager
-async def _logged(session: HostedSession, route: str) -> AsyncIterator[None]:
+def server_stopping() -> DuplexError:
+    return DuplexError("server_stopping", "This server is shutting down. Try again.", retry_after=1)
+
+
+@contextlib.contextmanager
+def _logged(call: CallHandle, route: str) -> Iterator[None]:
     """The log gets codes only: messages can quote a caller."""
-    fields = {"session": session.id, "route": route, "mode": session.options.mode}
+    fields = {"session": call.id, "route": route, "mode": call.options.mode}
     log.info("call started", extra={"fields": fields})
     started, reason = time.monotonic(), "finished"
     try:
         yield
-    except HungUp as hung_up:
-        reason = "hung_up" if hung_up.early else reason
+    except HungUp:
+        reason = reason if call.closed else "hung_up"
         raise
     except BaseException as error:
         reason = error.code if isinstance(error, DuplexError) else "internal_error"

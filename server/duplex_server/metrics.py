@@ -15,36 +15,35 @@ class EngineCollector(Collector):
         self._gateway = gateway
 
     def collect(self) -> Iterator[Metric]:
-        now = self._gateway.host.snapshot()
-        stats = now.stats
+        now = self._gateway.runtime.worker.snapshot()
+        core, stats = now.core, now.core.stats
         yield _labelled(GaugeMetricFamily("duplex_calls", "Calls, by turn state", labels=["state"]), now.calls)
-        yield GaugeMetricFamily("duplex_parked_calls", "Calls with pages in host memory", now.parked_calls)
+        yield GaugeMetricFamily("duplex_parked_calls", "Calls with pages in host memory", core.parked_calls)
         yield GaugeMetricFamily("duplex_connections", "Open WebSockets and WebRTC calls", self._gateway.connections)
-        yield GaugeMetricFamily("duplex_fullness", "0 with no calls, and 1 when full", self._gateway.fullness)
-        yield GaugeMetricFamily("duplex_queued_replies", "Replies that wait for time or memory", now.queued_replies)
-        processes = self._gateway.host.processes
+        yield GaugeMetricFamily("duplex_fullness", "0 with no calls, and 1 when full", self._gateway.room().fullness)
+        yield GaugeMetricFamily("duplex_queued_replies", "Replies that wait for time or memory", core.queued_replies)
+        processes = self._gateway.runtime.health
         up = GaugeMetricFamily("duplex_process_up", "0 while a child process is being replaced", labels=["role"])
         yield _labelled(up, {each.role: not each.recovering for each in processes})
         restarts = CounterMetricFamily("duplex_process_restarts", "Child processes replaced", labels=["role"])
         yield _labelled(restarts, {each.role: each.restarts for each in processes})
-        yield _labelled(GaugeMetricFamily("duplex_pages_used", "Cache pages in use", labels=["place"]), now.pages_used)
-        yield _labelled(GaugeMetricFamily("duplex_pages", "Cache pages in all", labels=["place"]), now.pages)
+        yield _labelled(GaugeMetricFamily("duplex_pages_used", "Cache pages in use", labels=["place"]), core.pages_used)
+        yield _labelled(GaugeMetricFamily("duplex_pages", "Cache pages in all", labels=["place"]), core.pages)
 
         yield _histogram("duplex_step_seconds", "Time of a batched step", stats.step_seconds)
         yield _histogram("duplex_batch_size", "Calls in a step", stats.batch_sizes)
         replies = HistogramMetricFamily("duplex_reply_seconds", "The wait for a reply, by stage", labels=["stage"])
-        for stage, histogram in stats.reply_seconds.items():
+        for stage, histogram in now.stats.reply_seconds.items():
             replies.add_metric([stage], _buckets(histogram), histogram.total)
         yield replies
         yield CounterMetricFamily("duplex_frames", "Frames stepped", stats.frames)
         yield CounterMetricFamily(
-            "duplex_late_frames", "Real-time frames that missed their deadline", stats.late_frames
+            "duplex_late_frames", "Real-time frames that missed their deadline", now.stats.late_frames
         )
-        yield CounterMetricFamily("duplex_prefix_hits", "Persona pages that needed no prefill", now.prefix_hits)
+        yield CounterMetricFamily("duplex_prefix_hits", "Persona pages that needed no prefill", core.prefix_hits)
         seconds = {"listen" if work == "encode" else work: spent for work, spent in stats.seconds.items()}
         yield _labelled(CounterMetricFamily("duplex_model_seconds", "Model time", labels=["work"]), seconds)
-        refusals = dict(self._gateway.refusals)
-        refusals["server_full"] = refusals.get("server_full", 0) + stats.refusals
+        refusals = self._gateway.refusals
         yield _labelled(CounterMetricFamily("duplex_refusals", "Callers turned away", labels=["reason"]), refusals)
 
 

@@ -19,7 +19,7 @@ from duplex_server.bounds import MAX_HEAD_BYTES, BoundedWebSocket, allow_long_ur
 from duplex_server.gateway import Gateway
 from duplex_server.settings import Settings
 from duplex_server.sharing import paced
-from duplex_server.transports.websocket import FLUSH_S
+from duplex_server.transports.base import FLUSH_S
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -75,9 +75,11 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         gateway, now = self.gateway, time.monotonic()
-        gateway.host.report_cpu_time()
+        gateway.runtime.thread.loop_cpu_seconds = (
+            time.thread_time()
+        )  # admission counts this thread's time as the calls'
         if now >= self._stop_at:
-            gateway.host.end_calls(DuplexError("server_stopping", "The server is shutting down.", retry_after=1))
+            gateway.runtime.thread.fail(DuplexError("server_stopping", "The server is shutting down.", retry_after=1))
         drained = gateway.draining and (
             not (gateway.connections or gateway.agents) or now >= self._stop_at + 2 * FLUSH_S
         )

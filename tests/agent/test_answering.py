@@ -10,31 +10,16 @@ import numpy as np
 import pytest
 
 from duplex import DuplexError
-from duplex.agent.history import DEFAULT_PROMPT, MAX_CHARACTERS, History
-from duplex.backends.pool import Backends
+from duplex.agent.history import MAX_CHARACTERS, History
+from duplex.backends.llm.base import DEFAULT_PROMPT
 from duplex.backends.tts.clauses import next_clause
-from duplex.backends.tts.local import SpeakerStream
+from duplex.backends.tts.stream import SpeakerStream
 from duplex.options import SessionOptions
-from tests.support.audio import joined, silence, tone
+from tests.support.audio import joined, silence
 from tests.support.conversation import converse, loaded, of_type, until
+from tests.support.hearing import NOISE, ONE, THREE, TWO, ToneTranscriber
 from tests.support.scripted import ScriptedModel
 from tests.support.server import eventually
-
-WORDS = {300: "one", 500: "two", 700: "three"}
-ONE, TWO, THREE = (tone(0.64, hertz=hertz) for hertz in WORDS)
-NOISE = tone(0.64, hertz=2000)
-
-
-class ToneServices(Backends):
-    transcriber_name = "tones"
-
-    def _load_transcriber(self):
-        self.can_transcribe, self.heard_seconds = True, []
-
-    async def transcribe(self, pcm):
-        self.heard_seconds.append(len(pcm) / 24_000)
-        pitches = np.abs(np.fft.rfft(pcm.reshape(-1, 1920))).argmax(1) * 12.5
-        return " ".join(dict.fromkeys(WORDS[pitch] for pitch in pitches if pitch in WORDS))
 
 
 class Echo:
@@ -55,7 +40,7 @@ class Echo:
 
 
 def answering(answerer, model=None, **options):
-    return loaded(model or ScriptedModel(modes=("turn", "duplex")), ToneServices, answerer=answerer, **options)
+    return loaded(model or ScriptedModel(modes=("turn", "duplex")), ToneTranscriber, answerer=answerer, **options)
 
 
 def transcripts(events):
@@ -108,7 +93,7 @@ async def test_a_long_turn_is_transcribed_in_parts():
     async with answering(Echo()) as engine:
         speech = joined(np.tile(ONE, 40), silence(0.24), np.tile(TWO, 40), silence(0.24), np.tile(THREE, 20))
         events = await converse(engine.session(realtime=False), speech)
-        assert max(engine.services.heard_seconds) <= 30
+        assert max(engine.backends.transcriber.heard_seconds) <= 30
     parts = [(event.text, event.final) for event in of_type(events, "transcript") if event.role == "user"]
     assert parts == [("one", False), ("one two", False), ("one two three", True)]
 
@@ -151,7 +136,7 @@ async def test_work_begun_at_a_pause_is_used_or_thrown_away_unheard(speculate):
             await eventually(lambda: len(echo.asked) == count * speculate)  # noqa: B023
         await session.commit()
         events = await until(session, "agent_ended")
-        assert len(engine.services.heard_seconds) == 1 + speculate
+        assert len(engine.backends.transcriber.heard_seconds) == 1 + speculate
     assert [messages[-1]["content"] for messages in echo.asked] == ["one", "one two"][not speculate :]
     assert "".join(event.text for event in of_type(events, "text")) == " You said one two"
 
@@ -184,7 +169,7 @@ async def test_a_failed_answer_is_an_error_event_and_the_call_goes_on(broken):
 
 async def test_admission_counts_calls_that_need_the_transcriber():
     async with answering(Echo()) as engine:
-        engine.services._seconds_per_turn = 3.4
+        engine.backends.transcriber.seconds_per_turn = 3.4
         async with engine.session(), engine.session(), engine.session(mode="duplex"):
             with pytest.raises(DuplexError, match="transcribes 2 calls") as refusal:
                 await engine.session().__aenter__()
@@ -269,12 +254,12 @@ async def test_a_long_answer_is_spoken_whole():
 async def test_interrupt_does_not_wait_for_a_transcriber_that_is_backed_up(monkeypatch):
     monkeypatch.setattr("duplex.agent.pipeline.MAX_EVENTS", 20)
     async with answering(Echo()) as engine:
-        engine.services.transcribe = lambda pcm: asyncio.Future()
+        engine.backends.transcriber.words = lambda pcm: asyncio.Future()
         async with engine.session(endpointing="manual", greeting="word " * 500, auto_respond=False) as session:
             await until(session, "agent_started")
             for _ in range(50):
                 await session.send(ONE[:3840])
                 await session.commit()
-            await eventually(lambda: session._link.channel.agent_events.full)
+            await eventually(lambda: session._link._mailbox.agent_events.full)
             await session.interrupt()
             await asyncio.wait_for(until(session, "interrupted"), 10)

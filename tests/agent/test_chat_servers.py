@@ -12,7 +12,7 @@ import pytest
 
 from duplex import DuplexError
 from duplex.backends.llm.base import ChatRequest, Finish, ToolCall
-from duplex.backends.llm.local import load_chat
+from duplex.backends.llm.load import load_chat
 from duplex.backends.llm.remote import WARM_UP
 from duplex.options import EngineOptions
 from tests.support.chats import WEATHER, calling, everything, result, spoken, user
@@ -89,7 +89,7 @@ async def canned(*responses, warm_up=lambda body: PARIS, models=(), port=0, **op
         try:
             yield chat, seen
         finally:
-            await chat.close()
+            await chat.aclose()
 
 
 async def test_the_request_has_only_fields_that_every_server_knows():
@@ -320,4 +320,4 @@ async def test_a_server_that_is_down_at_start_gives_a_warning_and_is_used_once_i
     assert "could not be reached" in caplog.text
     async with canned(PARIS, models=["chat"], port=port):
         assert await spoken(chat, QUESTION) == "Paris"
-        await chat.close()
+        await chat.aclose()

@@ -7,7 +7,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from duplex import DuplexError
-from duplex.backends.llm.local import load_chat
+from duplex.backends.llm.load import load_chat
 from duplex.backends.llm.markup import THOUGHT_TAGS, Sections
 from duplex.backends.llm.templates import for_template
 from duplex.options import EngineOptions

@@ -10,7 +10,8 @@ import transformers
 from duplex import DuplexError
 from duplex.backends.llm.base import ChatRequest, Finish
 from duplex.backends.llm.embedded import AnswerParser, ChatModel, TorchDecoder
-from duplex.backends.llm.local import EmbeddedChat, load_chat
+from duplex.backends.llm.load import load_chat
+from duplex.backends.llm.local import EmbeddedChat
 from duplex.backends.llm.narrow_decoder import GROWTH, NarrowDecoder, can_narrow
 from duplex.backends.llm.prompts import Prompter
 from duplex.backends.pretrained import pretrained
@@ -58,7 +59,7 @@ def test_thoughts_and_calls_are_not_spoken_and_do_not_count_against_the_limit():
 async def test_the_default_model_is_not_loaded_until_it_is_needed():
     chat = load_chat(EngineOptions(), must_answer=True)
     assert chat._process._child is None
-    await chat.close()
+    await chat.aclose()
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +129,7 @@ async def test_an_answer_goes_on_from_where_its_process_died():
                 chat._process._child.kill()
         assert "".join(pieces[:-1]) == whole and len(pieces) > 8 and chat._process.restarts == 1
     finally:
-        await chat.close()
+        await chat.aclose()
 
 
 @pytest.mark.models

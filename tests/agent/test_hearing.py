@@ -60,14 +60,15 @@ def test_with_the_whole_window_the_network_is_that_of_transformers():
 
 
 @pytest.mark.parametrize(
-    ("device", "free_gb", "seconds", "expected"),
-    [("cuda:0", 0, 9, True), ("cpu", 16, 0.05, True), ("cpu", 16, 1, False), ("cpu", 2, 0.05, False)],
+    ("device", "free_gb", "expected"), [("cuda:0", 16, PARAKEET), ("cuda:0", 2, WHISPER), ("cpu", 64, WHISPER)]
 )
-def test_parakeet_needs_a_gpu_or_a_quick_cpu_with_memory(device, free_gb, seconds, expected, monkeypatch):
-    monkeypatch.setattr(recognizer, "has_int8", lambda: True)
+def test_the_default_is_parakeet_on_a_gpu_with_room_and_otherwise_whisper(device, free_gb, expected, monkeypatch):
+    monkeypatch.setattr(recognizer, "choose_device", lambda wanted: torch.device(device))
     monkeypatch.setattr(recognizer, "free_bytes", lambda device: free_gb * 10**9)
-    monkeypatch.setattr(recognizer, "parakeet_seconds", lambda: seconds)
-    assert recognizer.quick_enough_for_parakeet(device) is expected
+    monkeypatch.setattr(recognizer, "load", lambda *arguments: None)
+    monkeypatch.setattr("duplex.backends.stt.parakeet.Parakeet", lambda *arguments: None)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    assert Recognizer(None, None)._name == expected
 
 
 def test_the_benchmark_counts_errors_and_doubled_words():
@@ -127,13 +128,12 @@ class TestRealModels:
         ours, theirs = (sum(errors(words(text), words(side(said(text)))) for text in texts) for side in sides)
         assert ours <= theirs
 
-    def test_a_quick_machine_that_cannot_download_parakeet_starts_with_whisper(self, monkeypatch, caplog):
+    def test_a_machine_that_cannot_download_parakeet_starts_with_whisper(self, monkeypatch, caplog):
         def offline(*arguments):
             raise DuplexError("download_failed", "No network.")
 
         monkeypatch.setattr("duplex.backends.stt.parakeet.Parakeet", offline)
-        monkeypatch.setattr(recognizer, "quick_enough_for_parakeet", lambda device: True)
-        assert Recognizer(None, "cpu").describe().name == WHISPER
+        assert Recognizer(None, "cpu", PARAKEET).describe().name == WHISPER
         assert "not Parakeet. No network." in caplog.text
 
     def test_a_model_that_does_not_transcribe_is_refused(self):
@@ -143,12 +143,12 @@ class TestRealModels:
     async def test_a_calls_options_are_checked_and_reach_the_process(self):
         services = Backends(EngineOptions(transcriber=WHISPER))
         try:
-            assert services.transcriber_name == WHISPER
+            assert services.transcriber.name == WHISPER
             assert (await services.hear(said("nine"), SessionOptions(language="de"), "fr")).language == "de"
-            assert not services.check_hearing(SessionOptions(language="auto", vocabulary=("Nguyen",)))
-            (warning,) = services.check_hearing(SessionOptions(vocabulary=("Nguyen",) * 99))
+            assert not services.transcriber.check("auto", ("Nguyen",))
+            (warning,) = services.transcriber.check(None, ("Nguyen",) * 99)
             assert warning.code == "vocabulary_too_long"
             with pytest.raises(DuplexError, match="does not know the language 'xx'"):
-                services.check_hearing(SessionOptions(language="xx"))
+                services.transcriber.check("xx", ())
         finally:
-            await services.close()
+            await services.aclose()

@@ -2,14 +2,17 @@
 
 import asyncio
 import random
+from unittest import mock
 
 import pytest
 
 from duplex import DuplexError
 from duplex.agent.pipeline import Pipeline
-from duplex.agent.responder import Shared
+from duplex.agent.toolbox import EngineTools
+from duplex.backends.pool import Backends
 from duplex.options import EngineOptions
-from tests.agent.test_answering import ToneServices
+from duplex.turns.values import Capabilities, Setup
+from tests.agent.test_answering import ToneTranscriber
 from tests.scheduler.test_interleavings import check_boundaries, improvise
 from tests.support.scripted import ScriptedModel
 from tests.support.virtual import Rig
@@ -40,12 +43,20 @@ async def test_every_turn_is_transcribed_once_answers_never_mix_and_nothing_is_l
         await dawdle(rng)
         return rng.choice(["", "words", "more words"])
 
-    services, rig = ToneServices(EngineOptions(answerer=answerer)), Rig(ScriptedModel())
-    services.transcribe = transcribe
-    callers = [improvise(rig, rng, hangs_up=False) for _ in range(3)]
-    agents = [
-        asyncio.create_task(Pipeline(caller.channel, services, services.chat, Shared()).run()) for caller in callers
-    ]
+    with mock.patch("duplex.backends.pool.make_transcriber", lambda options: ToneTranscriber()):
+        backends, rig = Backends(EngineOptions(answerer=answerer), hears_voices=False), Rig(ScriptedModel())
+    backends.transcriber.words = transcribe
+
+    async def follow(caller, pipeline):
+        assert await pipeline.run()
+        caller.mailbox.close()
+
+    callers, agents = [improvise(rig, rng, hangs_up=False) for _ in range(3)], []
+    for caller in callers:
+        caller.setup = Setup(Capabilities(voices=True, words=True), transcribed=True, has_chat_model=True)
+        pipeline = Pipeline(caller, caller.setup, backends, EngineTools())
+        caller.mailbox.agent_events = pipeline.events
+        agents.append(asyncio.create_task(follow(caller, pipeline)))
     while not all(caller.closed for caller in callers):
         assert rig.now < 600, "a call did not end"
         rig.run(0.08)

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from duplex.backends.llm.base import ChatRequest
-from duplex.backends.llm.remote import ServerChat
+from duplex.backends.llm.remote import RemoteChat
 from tests.support.chats import (
     AWKWARD_HISTORIES,
     WEATHER,
@@ -40,9 +40,9 @@ def url(folder):
 
 @pytest.fixture
 async def chat(url):
-    chat = ServerChat(url, os.environ.get("CHAT_SERVER_MODEL"), os.environ.get("CHAT_SERVER_KEY"), timeout_s=120)
+    chat = RemoteChat(url, os.environ.get("CHAT_SERVER_MODEL"), os.environ.get("CHAT_SERVER_KEY"), timeout_s=120)
     yield chat
-    await chat.close()
+    await chat.aclose()
 
 
 async def test_a_real_server_answers_and_can_be_cut_off(chat):
@@ -80,7 +80,7 @@ async def test_a_strict_template_takes_each_awkward_history(chat, url):
 
 async def test_a_template_that_drops_tools_is_found_out_at_the_start(folder):
     with llama_server(folder) as url:
-        chat = ServerChat(url, timeout_s=120)
+        chat = RemoteChat(url, timeout_s=120)
         await chat.prepare()
-        await chat.close()
+        await chat.aclose()
     assert not chat.supports_tools

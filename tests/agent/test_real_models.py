@@ -20,6 +20,7 @@ from tests.server.test_realtime import Client
 from tests.support.audio import joined, silence, tone
 from tests.support.cli import ROOT
 from tests.support.conversation import audio_of, converse, of_type, until
+from tests.support.hearing import words_in
 from tests.support.llama import MODEL
 from tests.support.server import serving
 
@@ -29,8 +30,8 @@ pytestmark = pytest.mark.models
 @pytest.fixture(scope="module")
 def server():
     with serving(Engine(device="cpu", llm_model=MODEL, transcriber="openai/whisper-base")) as served:
-        stream, served.runtime.asked = served.services.chat.stream, []
-        served.services.chat.stream = lambda ask: (served.runtime.asked.append(ask.messages), stream(ask))[1]
+        stream, served.runtime.asked = served.backends.chat.stream, []
+        served.backends.chat.stream = lambda ask: (served.runtime.asked.append(ask.messages), stream(ask))[1]
         yield served
 
 
@@ -69,7 +70,7 @@ async def test_a_question_over_the_socket_is_answered_aloud(server, spoken):
     question = joined(silence(0.5), spoken("What is the capital of France?"), silence(1))
     events = await converse(DuplexSession.connect(server.url, realtime=False, greedy=True), question)
     assert "capital of france" in of_type(events, "transcript")[0].text.lower()
-    assert "Paris" in await server.services.transcribe(audio_of(events))
+    assert "Paris" in await words_in(server.backends, audio_of(events))
 
 
 async def test_a_moshi_client_with_a_stock_voice_gets_an_answer(server, spoken):
@@ -108,7 +109,7 @@ async def test_words_are_timed_to_their_audio(server):
     events = await converse(session, silence(0.1))
     assert "".join(event.text for event in of_type(events, "text")) == f" {greeting}"
     cut = next(event.at_ms for event in of_type(events, "text") if "leaves" in event.text)
-    before = (await server.services.transcribe(audio_of([e for e in events if getattr(e, "at_ms", cut) < cut]))).lower()
+    before = (await words_in(server.backends, audio_of([e for e in events if getattr(e, "at_ms", cut) < cut]))).lower()
     assert "everyone" in before and "platform" not in before
 
 
@@ -138,11 +139,11 @@ async def test_a_turn_of_over_30_s_keeps_its_first_and_last_words(server, spoken
 @pytest.mark.parametrize("level", [0, 0.003, 0.05, 0.3, None])
 async def test_silence_and_noise_give_no_words(server, level):
     pcm = tone(2) if level is None else np.random.default_rng(0).normal(0, level, 72_000).astype(np.float32)
-    assert await server.services.transcribe(pcm) == ""
+    assert await words_in(server.backends, pcm) == ""
 
 
 async def test_the_embedded_model_keeps_its_cache_between_turns(server):
-    helper, messages = server.services.chat._process, [{"role": "user", "content": "Name a fruit. " * 20}]
+    helper, messages = server.backends.chat._process, [{"role": "user", "content": "Name a fruit. " * 20}]
 
     async def answer(messages):
         cached = await helper.call("begin", -1, ChatRequest(messages))
@@ -155,10 +156,10 @@ async def test_the_embedded_model_keeps_its_cache_between_turns(server):
 
 
 async def test_a_helper_that_dies_is_replaced(server, spoken):
-    helper = server.services._transcriber.process
+    helper = server.backends.transcriber.process
     helper._child.kill()
     await asyncio.to_thread(helper._child.wait)
-    assert "morning" in await server.services.transcribe(spoken("Good morning to you."))
+    assert "morning" in await words_in(server.backends, spoken("Good morning to you."))
 
 
 def test_the_order_example(spoken, tmp_path):

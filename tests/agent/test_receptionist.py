@@ -14,6 +14,7 @@ from tests.support.carrier import SIGNED, Carrier, from_mulaw
 from tests.support.chat_server import RuleChat, call, chat_server, results
 from tests.support.cli import ROOT, duplex
 from tests.support.conversation import audio_of, of_type, until
+from tests.support.hearing import words_in
 from tests.support.server import eventually, serving
 
 BOOKED = "Booked for Anna on Friday at 9:00."
@@ -122,7 +123,7 @@ async def test_a_caller_who_interrupts_the_booking_is_booked_once(server, monkey
     assert "interrupted" in [event.kind for event in of_type(during, "turn")]
     assert agents_words(events)[:2] == [receptionist.GREETING, "Nine is free."]
     assert agents_words(last)[-1] == "Goodbye, and see you on Friday."
-    assert "friday" in (await server.services.transcribe(audio_of(last))).lower()
+    assert "friday" in (await words_in(server.backends, audio_of(last))).lower()
 
 
 @pytest.mark.models
@@ -141,7 +142,7 @@ async def test_it_takes_a_booking_over_the_phone(server, monkeypatch):
                 await asyncio.sleep(0.5)
 
     async def words_since(start):
-        return (await server.services.transcribe(from_mulaw(phone.heard[start:]))).lower()
+        return (await words_in(server.backends, from_mulaw(phone.heard[start:]))).lower()
 
     async with Carrier(server.http) as phone:
         for cue, line in zip(("help", "free", "booked"), lines, strict=True):

@@ -6,6 +6,7 @@ import datetime
 import functools
 import sys
 import threading
+from types import SimpleNamespace
 from typing import Literal
 
 import pytest
@@ -13,14 +14,11 @@ import pytest
 from duplex import DuplexError, DuplexSession, tool
 from duplex.agent.history import History
 from duplex.agent.responder import FILLER, MAX_ROUNDS
-from duplex.agent.toolbox import Toolbox
+from duplex.agent.toolbox import EngineTools, Toolbox
 from duplex.commands import ToolResult
 from duplex.events import ToolCall
-from duplex.options import SessionOptions
-from duplex.runtime.mailbox import Channel
-from duplex.streaming.buffers import Outbox
 from duplex.tools import Tool, as_tools
-from tests.agent.test_answering import NOISE, ONE, TWO, Echo, ToneServices, answering, transcripts
+from tests.agent.test_answering import NOISE, ONE, TWO, Echo, ToneTranscriber, answering, transcripts
 from tests.support.audio import joined, silence
 from tests.support.chat_server import RuleChat, call, results
 from tests.support.conversation import loaded, of_type, until
@@ -33,11 +31,11 @@ from tests.test_session import Stalling
 def with_chat(rules, model=None, **options):
     engine = loaded(
         model or ScriptedModel(modes=("turn", "duplex"), frames_per_word=1),
-        ToneServices,
+        ToneTranscriber,
         transcriber="tones",
         **options,
     )
-    engine.services.chat = engine.chat = RuleChat(rules)
+    engine.backends.chat = engine.chat = RuleChat(rules)
     return engine
 
 
@@ -194,14 +192,13 @@ async def test_a_clients_tool_runs_once_across_a_resume():
 async def test_time_that_a_client_is_away_does_not_count_against_its_tool(monkeypatch):
     monkeypatch.setattr("duplex.agent.toolbox.REMOTE_GRACE_S", 0)
     monkeypatch.setattr("duplex.agent.toolbox.TICK_S", 0.01)
-    channel = Channel(SessionOptions(), Outbox(10, live=False), lambda: None)
-    toolbox = Toolbox(History(), channel, set(), lambda: None)
-    channel.suspended = True
+    told = []
+    toolbox = Toolbox(SimpleNamespace(away=True, tell=told.append), History(), EngineTools(), lambda: None)
     toolbox.start(Tool("book", "", {}, timeout_s=0.01), ToolCall("c1", "book", "{}"), "")
     await asyncio.sleep(0.2)
     toolbox.take_result(ToolResult("c1", result="booked"))
     await asyncio.wait(toolbox.running)
-    assert [channel.outbox.take() for _ in range(2)][1].result == "booked"
+    assert told[1].result == "booked"
 
 
 async def test_a_tool_finishes_after_the_caller_has_hung_up():

@@ -25,6 +25,7 @@ from tests.support.audio import joined, silence, tone
 from tests.support.chat_server import RuleChat, chat_server
 from tests.support.cli import REAL, served
 from tests.support.conversation import audio_of, converse, loaded, of_type
+from tests.support.hearing import words_in
 from tests.support.real_codec import recording
 from tests.support.scripted import ScriptedModel
 from tests.support.server import eventually, free_port
@@ -50,7 +51,7 @@ class Transcriptions:
         form = {part.get_param("name", header="content-disposition"): part.get_payload(decode=True) for part in parts}
         self.requests.append(
             {name: value if name == "file" else value.decode() for name, value in form.items()}
-            | {"key": request.headers["authorization"]}
+            | {"key": request.headers.get("authorization", "")}
         )
         reply = self.replies.pop(0) if self.replies[1:] else self.replies[0]
         while reply is None and not await request.is_disconnected():
@@ -78,7 +79,7 @@ async def hearing_with(server, path="", **options):
         try:
             yield services
         finally:
-            await services.close()
+            await services.aclose()
 
 
 @pytest.mark.parametrize("path", ["", "/v1/", "/v1/audio/transcriptions"])
@@ -86,7 +87,7 @@ async def test_a_turn_is_sent_as_16_khz_wav_with_the_calls_options(path):
     server = Transcriptions(" Sí. ")
     async with hearing_with(server, path, stt_model="large", stt_api_key="secret") as services:
         heard = await services.hear(tone(2, hertz=440), SessionOptions(language="es", vocabulary=("Núñez", "Ozempic")))
-        assert (heard, services.transcriber_name, services.most_calls) == (("Sí.", "es"), "large", None)
+        assert (heard, services.transcriber.name, services.most_calls) == (("Sí.", "es"), "large", None)
     (request,) = server.requests
     with wave.open(io.BytesIO(request.pop("file"))) as wav:
         assert wav.getparams()[:4] == (1, 2, 16_000, 32_000)
@@ -98,7 +99,7 @@ async def test_a_turn_is_sent_as_16_khz_wav_with_the_calls_options(path):
 async def test_the_key_for_openai_is_not_sent_elsewhere(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-private")
     async with hearing_with(server := Transcriptions("Hi.")) as services:
-        await services.transcribe(tone(1))
+        await words_in(services, tone(1))
     assert "private" not in server.requests[0]["key"]
 
 
@@ -116,18 +117,18 @@ async def test_a_vocabulary_that_does_not_fit_is_cut_between_terms_with_a_warnin
     options = SessionOptions(vocabulary=tuple(f"term{number:04}" for number in range(100)))
     async with hearing_with(server := Transcriptions("Hi.")) as services:
         await services.hear(tone(1), options)
-        (warning,) = services.check_hearing(options)
-        assert not services.check_hearing(SessionOptions(vocabulary=options.vocabulary[:40]))
+        (warning,) = services.transcriber.check(None, options.vocabulary)
+        assert not services.transcriber.check(None, options.vocabulary[:40])
     assert "first 40 terms" in warning.message and server.requests[0]["prompt"].endswith("term0038, term0039.")
 
 
 async def test_with_no_model_named_it_takes_the_one_that_transcribes():
     async with hearing_with(server := Transcriptions("Hi.", models=["kokoro", "llama"])) as services:
         with pytest.raises(DuplexError, match="Name one with stt_model"):
-            await services.transcribe(tone(1))
+            await words_in(services, tone(1))
         server.models = ["kokoro", "Systran/faster-whisper-small"]
-        assert await services.transcribe(tone(1)) == "Hi."
-        assert server.requests[0]["model"] == services.transcriber_name == "Systran/faster-whisper-small"
+        assert await words_in(services, tone(1)) == "Hi."
+        assert server.requests[0]["model"] == services.transcriber.name == "Systran/faster-whisper-small"
 
 
 async def test_each_failure_is_explained_and_the_next_turn_is_heard(monkeypatch):
@@ -145,11 +146,11 @@ async def test_each_failure_is_explained_and_the_next_turn_is_heard(monkeypatch)
         for reply, explanation in failures:
             server.replies = [reply]
             with pytest.raises(DuplexError, match=explanation) as failure:
-                await services.transcribe(tone(0.2))
+                await words_in(services, tone(0.2))
             assert "secret" not in failure.value.message
         monkeypatch.undo()
         server.replies = [Response(status_code=503, headers={"Retry-After-Ms": "1"}), "Hi."]
-        assert await services.transcribe(tone(0.2)) == "Hi."
+        assert await words_in(services, tone(0.2)) == "Hi."
 
 
 async def test_a_call_goes_on_after_a_failed_transcription():
@@ -163,7 +164,7 @@ async def test_a_call_goes_on_after_a_failed_transcription():
 async def test_a_server_that_is_down_does_not_stop_the_start():
     async with loaded(ScriptedModel(), stt_url=f"http://127.0.0.1:{free_port()}") as engine:
         with pytest.raises(DuplexError, match="could not be reached"):
-            await engine.services.transcribe(tone(1))
+            await words_in(engine.backends, tone(1))
 
 
 @pytest.mark.parametrize("options", [{"stt_model": "large"}, {"stt_url": "http://127.0.0.1:1", "transcriber": "base"}])

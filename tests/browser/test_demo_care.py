@@ -144,13 +144,13 @@ async def test_hanging_up_mid_answer_saves_only_the_words_that_were_played(quiet
 
 async def test_hanging_up_while_it_thinks_keeps_the_question(tmp_path):
     engine, may_answer = with_chat({}), threading.Event()
-    transcribe = engine.services.transcribe
+    transcribe = engine.backends.transcribe
 
     async def slowly(pcm):
         await eventually(may_answer.is_set)
         return await transcribe(pcm)
 
-    engine.services.transcribe = slowly
+    engine.backends.transcribe = slowly
     with serving(engine, page=DEMO) as server:
         async with browsing() as page:
             await start_without_a_microphone(page, server.http, wav(tmp_path / "one.wav", ONE))

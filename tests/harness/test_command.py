@@ -8,7 +8,7 @@ import pytest
 from playwright.async_api import expect
 
 from duplex import DuplexError
-from duplex.core.stats import STAGES
+from duplex.events import STAGES
 from duplex.models.base import Output
 from duplex_clients.cli.main import main
 from duplex_clients.harness.load import Load

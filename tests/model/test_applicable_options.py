@@ -9,13 +9,13 @@ from duplex.backends.tts.local import PiperSpeaker
 from duplex.models.personaplex.checkpoint import LM_FILE, MIMI_FILE, TOKENIZER_FILE
 from duplex.options import engine_options
 from duplex.runtime.load import load_model
-from duplex_clients.cli.engine_flags import add_model_arguments
+from duplex_clients.cli.flags import add_model_arguments
 from duplex_clients.cli.main import main
 from tests.support.checkpoints import DATA, write_checkpoint, write_moshi
 from tests.support.conversation import free_run
 
 TUNING = {"device": "cuda", "dtype": "bfloat16", "window": "sliding", "cache_gb": 4, "host_cache_gb": 0}
-TUNING |= {"cache_bits": 8, "weight_bits": 8, "int8_cache": True, "int8_weights": True, "batch_invariant": True}
+TUNING |= {"cache_bits": 8, "weight_bits": 8, "batch_invariant": True}
 FILES = {"tokenizer": TOKENIZER_FILE, "lm_weights": LM_FILE, "mimi_weights": MIMI_FILE, "config_path": "config.json"}
 
 

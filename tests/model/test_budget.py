@@ -62,8 +62,8 @@ def test_a_format_that_was_asked_for_is_never_narrowed():
 
 
 def test_eight_bits_fit_a_16_gb_card_and_64_full_windows_on_an_80_gb_one():
-    assert full_windows(plan(15.5, int8_weights=True)) >= 2
-    assert full_windows(plan(79 * 2**30 / GB, int8_cache=True)) >= 64
+    assert full_windows(plan(15.5, weight_bits=8)) >= 2
+    assert full_windows(plan(79 * 2**30 / GB, cache_bits=8)) >= 64
 
 
 def test_a_4_bit_cache_fits_128_full_windows_and_256_turn_calls_on_80_gb():

@@ -195,18 +195,18 @@ async def test_over_the_websocket_alone_and_among_strangers(tiny):
         events, *together = await asyncio.gather(
             converse(DuplexSession.connect(server.url, **CONFORMING), USER, 1000), *map(stranger, range(3))
         )
-        assert max(rows for rows, _ in server.runtime.worker.stats.recent_steps) > 1
+        assert max(rows for rows, _ in server.runtime.worker.core.stats.recent_steps) > 1
     assert_free_events(events, tiny)
     for got, wanted in zip(together, alone, strict=True):  # each has its own persona and its own random stream
         assert_close(got, wanted)
 
 
 async def test_a_sliding_window_over_the_websocket(window_folder, tiny):
-    with serving(load(window_folder(40), window="sliding")) as server:
+    with serving(model := load(window_folder(40), window="sliding")) as server:
         events = await converse(DuplexSession.connect(server.url, **CONFORMING), USER)
     pieces = [tiny.tokenizer.piece(token) for token in TINY["window40_tokens"][:, 0].tolist()]
     assert [event._trace.piece for event in of_type(events, "audio")[:48]] == pieces
-    assert_close(audio_of(events), free_run(server.runtime.model).pcm)
+    assert_close(audio_of(events), free_run(model).pcm)
 
 
 async def test_output_leaves_as_soon_as_the_input_before_it_arrives(tiny):

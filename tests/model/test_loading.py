@@ -101,9 +101,9 @@ def test_moshi_has_eight_depth_steps_and_no_persona(tmp_path):
     assert run.pcm[-1920:].any()
 
 
-@pytest.mark.parametrize("option", ["int8_cache", "int8_weights"])
+@pytest.mark.parametrize("option", ["cache_bits", "weight_bits"])
 def test_eight_bits_change_the_logits_a_little(tiny, tiny_folder, option):
-    exact, rounded = (free_run(model, frames=[]).logits[0][0] for model in (tiny, load(tiny_folder, **{option: True})))
+    exact, rounded = (free_run(model, frames=[]).logits[0][0] for model in (tiny, load(tiny_folder, **{option: 8})))
     assert 0 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.1
 
 

@@ -11,7 +11,8 @@ import pytest
 from duplex import DuplexError
 from duplex.backends.tts import piper
 from duplex.backends.tts.job import Clause, Need, SynthesisJob
-from duplex.backends.tts.local import JobQueue, PiperSpeaker, SpeakerStream, download_voice
+from duplex.backends.tts.local import JobQueue, PiperSpeaker, download_voice
+from duplex.backends.tts.stream import SpeakerStream
 from duplex.options import EngineOptions, SessionOptions
 from tests.model.test_stream_contract import Driven
 from tests.support.server import eventually
@@ -160,7 +161,7 @@ async def test_hanging_up_cancels_the_calls_synthesis(monkeypatch):
     caller = rig.connect(greeting="987654321987654321 " * 8)
     rig.run(0.2)
     assert takes and not any(take.done() for take in takes)
-    caller.channel.close()
+    caller.mailbox.close()
     rig.run(0.2)
     assert all(take.cancelled() for take in takes)
     may_work.set()

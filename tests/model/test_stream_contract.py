@@ -151,7 +151,7 @@ async def test_an_offline_call_waits_for_the_rest_of_a_streamed_say(model, endpo
 
     monkeypatch.setattr(model, "close", lambda: None)
     monkeypatch.setattr(model, "info", model.info)
-    monkeypatch.setattr("duplex.backends.pool.Backends._load_transcriber", lambda self: None)
+    monkeypatch.setattr("duplex.backends.pool.Backends.load_transcriber", lambda self: None)
     options = {"mode": "turn", "prompt": "", "endpointing": endpointing, "realtime": False, "max_turn_ms": 8000}
     async with loaded(model, answerer=unused) as engine, engine.session(**options) as session:
         await session.say(slowly())

@@ -1,16 +1,13 @@
 """People speak to the parrot through the real codec. Its words must be right in its text, and to Whisper."""
 
 import asyncio
-import re
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from websockets.asyncio.client import connect
 
-from duplex import DuplexSession, Engine
-from duplex.backends.stt.whisper import Whisper
+from duplex import Engine
 from duplex.cache.store import PageStore
 from duplex.check.steering import try_steering
 from duplex.frames import AUDIBLE, FRAME_SAMPLES, level
@@ -18,13 +15,10 @@ from duplex.models.personaplex.budget import GB, Footprint, Formats
 from duplex.models.personaplex.stepper import Stepper
 from duplex.models.personaplex.stream import PersonaPlexStream
 from duplex.prefill.columns import CODES, PAD, SILENCE, TEXT
-from tests.server.test_chat import Listener, pages
 from tests.support.audio import joined, silence
 from tests.support.checkpoints import load
-from tests.support.cli import REAL, served
-from tests.support.conversation import audio_of, converse, loaded, of_type, until
-from tests.support.live import calling
-from tests.support.parrot import NAMES, STRINGS, encoded, spoken, stored, words
+from tests.support.conversation import converse, loaded, of_type, until
+from tests.support.parrot import STRINGS, asked, encoded, spoken, stored, words
 from tests.support.real_codec import real_codec_model
 
 pytestmark = pytest.mark.models
@@ -37,41 +31,10 @@ def parrot():
     return load("parrot")
 
 
-@pytest.fixture(scope="module")
-def hear():
-    """What Whisper makes of some audio, with digits as words."""
-    whisper = Whisper("openai/whisper-base")
-
-    def hear(pcm):
-        text = whisper.transcribe(joined(silence(0.3), pcm, silence(0.3))).lower()
-        return " ".join(re.findall("[a-z]+", re.sub(r"\d", lambda digit: f" {NAMES[int(digit[0])]} ", text)))
-
-    return hear
-
-
-@pytest.fixture
-def replies(hear):
-    """Each of the agent's turns. It fails unless Whisper hears the same words."""
-
-    def replies(events):
-        assert not of_type(events, "error")
-        for said in of_type(events, "transcript"):
-            sound = audio_of([event for event in of_type(events, "audio") if event.turn_id == said.turn_id])
-            assert hear(sound) == said.text
-        return [said.text for said in of_type(events, "transcript")]
-
-    return replies
-
-
 @pytest.fixture
 async def engine(parrot):
     async with loaded(parrot, detector="silero") as engine:
         yield engine
-
-
-def asked(digits):
-    """With time for the answer."""
-    return spoken(digits, then=2 + 0.8 * len(digits))
 
 
 def test_the_stored_codes_are_the_codecs(parrot):
@@ -87,7 +50,7 @@ async def test_alone_and_in_a_batch(engine, replies, mode):
     assert replies(await call("925")) == [words("925")]
     together = await asyncio.gather(*map(call, STRINGS))
     assert [replies(events) for events in together] == [[words(digits)] for digits in STRINGS]
-    assert max(rows for rows, _ in engine.runtime.worker.stats.recent_steps) > 1
+    assert max(rows for rows, _ in engine.runtime.worker.core.stats.recent_steps) > 1
 
 
 async def test_its_voices_differ_in_pitch(engine, replies):
@@ -162,47 +125,6 @@ async def test_in_a_narrow_format(replies, option, bits):
     async with Engine("parrot", device="cpu", max_sessions=2, **{option: bits}) as engine:
         calls = [converse(engine.session(mode=mode, **OFFLINE), asked("3856")) for mode in ("duplex", "turn")]
         assert [replies(events) for events in await asyncio.gather(*calls)] == [[words("3856")]] * 2
-
-
-@pytest.fixture(scope="module")
-def server():
-    with served("--model=parrot", command=REAL) as server:
-        yield server
-
-
-async def test_on_v1_duplex(server, replies):
-    calls = [DuplexSession.connect(server.url, mode=mode, **OFFLINE) for mode in ("duplex", "turn")]
-    together = await asyncio.gather(*map(converse, calls, [asked("3856"), asked("925")]))
-    assert [replies(events) for events in together] == [[words("3856")], [words("925")]]
-
-
-def is_over(text, pcm, digits):
-    """As many words as `digits` have come, and a second of quiet after them."""
-    return len(text.split()) >= len(digits) and np.abs(pcm).max() > 0.05 > np.abs(pcm[-24_000:]).max()
-
-
-async def test_on_api_chat(server, hear):
-    async with connect(
-        f"{server.url}/api/chat?text_prompt=backwards&voice_prompt=ljspeech.pt", max_queue=None
-    ) as socket:
-        assert await socket.recv() == b"\x00"
-        listener = Listener(socket)
-        for page in pages(asked("925")):  # a frame at a time, and no sooner than the server takes them
-            sent = len(listener.pcm)
-            await socket.send(b"\x01" + page)
-            await listener.until(lambda sent=sent: len(listener.pcm) > sent)
-    assert listener.text.strip() == hear(listener.pcm.astype(np.float32)) == words("529")
-
-
-async def test_on_live(server, hear):
-    def pcm():
-        return np.frombuffer(client.audio, "<i2") / np.float32(32768)
-
-    async with calling(server) as client:
-        await client.say(spoken("925", then=0.5))
-        while not is_over(client.transcript("output"), pcm(), "925"):
-            await client.until("output_audio.delta")
-    assert client.transcript("output").strip() == hear(pcm()) == words("925")
 
 
 @both_modes

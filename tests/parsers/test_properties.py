@@ -8,7 +8,6 @@ import io
 import json
 import os
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +15,6 @@ import soundfile
 
 from duplex import DuplexError
 from duplex.backends.tts.clauses import MAX_CHARACTERS, next_clause
-from duplex.hosting import Host
 from duplex.models.personaplex.geometry import ConfigFile, read_geometry
 from duplex.models.personaplex.voices import read_pt_voice
 from duplex.streaming import wire
@@ -25,10 +23,12 @@ from duplex.streaming.ogg import OggReader, Packet, write_page
 from duplex.streaming.opus import OpusDecoder, OpusEncoder
 from duplex.system.textfile import read_text
 from duplex_clients.harness.results import read_results, regressions
-from duplex_server.gateway import Gateway
+from duplex_server.driver import run_call
+from duplex_server.gateway import Gateway, HungUp
 from duplex_server.protocols import chat
-from duplex_server.protocols.realtime.route import RealtimeCall
+from duplex_server.protocols.realtime.protocol import RealtimeProtocol
 from duplex_server.settings import Settings
+from duplex_server.transports.base import Transport
 from tests.harness.test_command import STORED
 from tests.support.audio import tone
 from tests.support.checkpoints import DATA
@@ -184,21 +184,36 @@ async def test_realtime_events():
         ),
     ]
     rng, refused = random.Random(0), 0
+
+    class Fuzzer(Transport):
+        """Hangs up after its last event."""
+
+        def __init__(self, gateway):
+            super().__init__(gateway)
+            self.unsent = [
+                damaged_json(rng, each) if rng.random() < 0.7 else each for each in rng.choices(events, k=30)
+            ]
+
+        async def receive(self):
+            if not self.unsent:
+                raise HungUp
+            return json.dumps(self.unsent.pop())
+
+        async def send(self, data):
+            nonlocal refused
+            refused += json.loads(data)["type"] == "error"
+
+        async def watch(self, hear):
+            await asyncio.Future()
+
+        async def close(self, last, error):
+            assert not (error or self.unsent)
+
     async with running(ScriptedModel(sessions=64)) as engine:
+        gateway = Gateway(engine, Settings())
         for _ in range(ROUNDS // 10):
-            link = await Host(engine).session({"mode": "turn"}).__aenter__()
-            call = RealtimeCall(link, Gateway(engine, Settings()))
-            call._peer = SimpleNamespace(send=lambda data: asyncio.sleep(0))
-            writing = asyncio.create_task(call._write())
-            for event in rng.choices(events, k=30):
-                try:
-                    await call._obey(wire.parse(json.dumps(damaged_json(rng, event) if rng.random() < 0.7 else event)))
-                except DuplexError:
-                    refused += 1
-            assert not link.closed
-            await link.__aexit__()
-            await writing
-        assert refused and not engine.runtime.failure
+            await run_call(Fuzzer(gateway), RealtimeProtocol(gateway, {}, {}, []))
+        assert refused and not engine.runtime.thread.failure
 
 
 def test_clauses_always_make_progress():

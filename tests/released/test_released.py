@@ -64,7 +64,7 @@ def test_options_flags_variables_and_codes_remain(path):
     assert not pinned(path, "options") - set(surface.option_names())
     assert as_seen_by(flags := pinned(path, "flags"), surface.flags()) == flags
     assert not pinned(path, "variables") - set(surface.variables())
-    assert not pinned(path, "codes") - surface.source_strings()
+    assert not pinned(path, "codes") - surface.source_strings() - set(surface.option_names())
 
 
 @each_release("surface.json")

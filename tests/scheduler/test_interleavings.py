@@ -48,7 +48,7 @@ def improvise(rig, rng, hangs_up=True):
                 caller.update(**rng.choice([{"prompt": "new " * rng.randint(0, 60)}, {"endpointing": endpointing}]))
     caller.hangs_up = rng.random() < 0.25 and hangs_up
     if caller.hangs_up:
-        rig.at(rig.now + rng.uniform(0, 15), caller.channel.close)
+        rig.at(rig.now + rng.uniform(0, 15), caller.mailbox.close)
     return caller.end()
 
 
@@ -68,7 +68,7 @@ def check_pages(scheduler):
 def check_boundaries(caller):
     open_turns, seen = {}, set()
     for event in caller.events:
-        if event.type == "audio" and (event.turn_id or caller.channel.options.mode == "turn"):
+        if event.type == "audio" and (event.turn_id or caller.options.mode == "turn"):
             assert event.turn_id == open_turns["agent"]
         if event.type != "turn":
             continue
@@ -94,7 +94,7 @@ def play(seed):
     rig = Rig(
         ScriptedModel(chatty=rng.random() < 0.3, ignored_starts=rng.randint(0, 2), capacity=capacity, costs=costs)
     )
-    scheduler = rig.worker.scheduler
+    scheduler = rig.worker.core.scheduler
     rig.after_pass = lambda: check_pages(scheduler)
     callers = []
     for _ in range(6):

@@ -8,7 +8,6 @@ import pytest
 
 from benchmarks.simulate import card, simulate
 from duplex.commands import Respond
-from duplex.core.scoring import Scoring
 from duplex.frames import FRAME_MS, FRAME_S
 from duplex.options import SessionOptions
 from duplex.scheduler import admission
@@ -26,7 +25,7 @@ def rig_with(fixed, per_row, asynchronous=False):
 def fill(rig, mode="turn"):
     callers = [rig.connect(mode=mode) for _ in range(64)]
     rig.run(1)
-    return [caller for caller in callers if caller.channel.ready]
+    return [caller for caller in callers if caller.mailbox.ready]
 
 
 @pytest.mark.parametrize("hangs_up", [False, True])
@@ -35,11 +34,11 @@ def test_a_slow_spell_is_forgotten_though_no_step_runs_after_it(hangs_up):
     caller = rig.connect(mode="turn").command(Respond(), at=1)
     rig.model.true_costs.step.drift = 20
     rig.run(5)
-    assert "a step would take" in rig.worker.scheduler.refusal(False).message
+    assert "a step would take" in rig.worker.core.scheduler.room(False).refusal.message
     while not caller.transcripts:
         rig.run(0.1)
     if hangs_up:  # then the worker sleeps, and runs no pass until the next call
-        caller.channel.close()
+        caller.mailbox.close()
         rig.run(0.1)
         rig.now += 10
     else:
@@ -54,7 +53,7 @@ def test_a_machine_that_stays_slow_stays_full():
     rig.run(5)
     for _ in range(50):
         rig.run(0.3)
-        assert rig.worker.scheduler.refusal(True)
+        assert rig.worker.core.scheduler.room(True).refusal
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
@@ -66,7 +65,7 @@ def test_when_every_call_speaks_at_once_replies_start_late_and_none_runs_dry(asy
     for i, caller in enumerate(callers):
         caller.send(silence(12 * sends_audio), at=1 + 0.003 * i).command(Respond(), at=2 + 0.01 * i)
     rig.run(2)
-    assert 0 < rig.worker.snapshot().queued_replies <= len(callers) / 2
+    assert 0 < rig.worker.snapshot().core.queued_replies <= len(callers) / 2
     rig.run(10)
 
     starts = [caller.time_of(caller.audio[0]) for caller in callers]
@@ -97,10 +96,10 @@ def test_a_caller_who_is_away_keeps_no_reply_waiting():
     other.command(Respond(), at=1.3)
     rig.run(0.8)
     assert away.audio and not other.audio
-    away.channel.suspended = True
+    away.mailbox.away = True
     rig.run(5)
     assert other.transcripts == [REPLY]
-    away.channel.suspended = False
+    away.mailbox.away = False
     rig.run(5)
     assert away.transcripts == [REPLY]
 
@@ -109,8 +108,8 @@ def test_a_caller_who_is_away_keeps_no_reply_waiting():
 def test_fullness_rises_in_proportion_and_is_1_at_the_first_refusal(mode):
     most, rig = len(fill(rig_with(0.04, 0.004), mode)), rig_with(0.04, 0.004)
     for calls in range(most + 1):
-        assert rig.worker.scheduler.fullness(mode == "duplex") == calls / most
-        assert bool(rig.worker.scheduler.refusal(mode == "duplex")) == (calls == most)
+        assert rig.worker.core.scheduler.room(mode == "duplex").fullness == calls / most
+        assert bool(rig.worker.core.scheduler.room(mode == "duplex").refusal) == (calls == most)
         rig.connect(mode=mode)
         rig.run(0.2)
 
@@ -144,7 +143,7 @@ def test_scoring_takes_only_the_time_that_live_calls_leave(step_s, has_slack):
         caller.send(silence(12))
     rig.run(1)
     late_before = rig.worker.stats.late_frames
-    rig.worker.recordings.append(Scoring(scorer := EndlessScorer(rig.model), lambda done: None))
+    result = rig.worker.core.scoring.add(scorer := EndlessScorer(rig.model), lambda done: None)
     rig.run(10)
-    assert rig.worker.stats.late_frames == late_before and all(caller.channel.ready for caller in callers)
-    assert rig.worker.recordings and (scorer.frames > 3000 if has_slack else scorer.frames == 0)
+    assert rig.worker.stats.late_frames == late_before and all(caller.mailbox.ready for caller in callers)
+    assert not result.done() and (scorer.frames > 3000 if has_slack else scorer.frames == 0)

@@ -28,10 +28,10 @@ def test_idle_calls_cost_no_model_work():
     rig = Rig(ScriptedModel())
     callers = [rig.connect(mode="turn").send(silence(10)) for _ in range(8)]
     rig.run(0.5)
-    spent = dict(rig.worker.stats.seconds)
+    spent = dict(rig.worker.core.stats.seconds)
     rig.run(10)
-    assert all(caller.channel.ready for caller in callers)
-    assert rig.worker.stats.seconds == spent
+    assert all(caller.mailbox.ready for caller in callers)
+    assert rig.worker.core.stats.seconds == spent
 
 
 def test_a_users_turn_goes_in_as_spans_and_is_caught_up_when_it_ends():
@@ -41,7 +41,7 @@ def test_a_users_turn_goes_in_as_spans_and_is_caught_up_when_it_ends():
     rig.run(0.9)
     rig.model.prefill = lambda given: (spans.extend(span.count for span in given), prefill(given))
     rig.run(8.4)
-    assert rig.worker.stats.steps == 0
+    assert rig.worker.core.stats.frames == 0
     assert np.median(spans) == 8
     rig.run(1)
     assert spans[-1] <= 4
@@ -54,7 +54,7 @@ def test_a_long_persona_is_prefilled_in_the_slack_and_other_calls_keep_their_dea
     rig.run(2)
     newcomer = rig.connect(mode="duplex", prompt=words(375))  # as long as a voice clip of 30 s
     rig.run(4)
-    assert newcomer.channel.ready
+    assert newcomer.mailbox.ready
     assert max(max(other.latencies()) for other in others) <= FRAME_S
     assert rig.worker.stats.late_frames == 0
 
@@ -65,7 +65,7 @@ def test_prefill_is_not_starved_by_steps_that_leave_no_slack():
     rig.run(1)
     newcomer = rig.connect(mode="turn", prompt=words(100, "other"))
     rig.run(5)
-    assert newcomer.channel.ready
+    assert newcomer.mailbox.ready
 
 
 def test_calls_without_a_deadline_do_not_make_a_live_one_late():
@@ -78,12 +78,12 @@ def test_calls_without_a_deadline_do_not_make_a_live_one_late():
 
 
 def prefilled_for(rig, **options):
-    before = rig.worker.stats.prefilled_frames
+    before = rig.worker.core.stats.prefilled_frames
     caller = rig.connect(mode="turn", **options)
     rig.run(1)
-    assert caller.channel.ready
-    caller.channel.close()
-    return rig.worker.stats.prefilled_frames - before
+    assert caller.mailbox.ready
+    caller.mailbox.close()
+    return rig.worker.core.stats.prefilled_frames - before
 
 
 def test_a_repeated_persona_needs_only_its_last_partial_page():
@@ -98,8 +98,8 @@ def test_callers_who_connect_together_compute_a_shared_persona_once():
     rig = Rig(ScriptedModel())
     callers = [rig.connect(mode="turn", prompt=words(100)) for _ in range(5)]
     rig.run(1)
-    assert rig.worker.stats.prefilled_frames == 144 + 5 * 6
-    assert len({tuple(caller.call.job.table.pages[:9]) for caller in callers}) == 1
+    assert rig.worker.core.stats.prefilled_frames == 144 + 5 * 6
+    assert len({tuple(caller.seat.job.table.pages[:9]) for caller in callers}) == 1
 
 
 @pytest.mark.parametrize(("mode", "fit"), [("duplex", 3), ("turn", 7)])
@@ -109,17 +109,17 @@ def test_admission_counts_what_a_call_can_grow_to(mode, fit):
     rig.run(0.001)
     assert [caller.closed for caller in callers] == [False] * fit + [True]
     assert (callers[-1].error.code, callers[-1].error.retry_after) == ("server_full", 5)
-    callers[0].channel.close()
+    callers[0].mailbox.close()
     again = rig.connect(mode=mode)
     rig.run(1)
-    assert again.channel.ready
+    assert again.mailbox.ready
 
 
 def test_admission_counts_the_measured_step_time():
     rig = Rig(ScriptedModel(costs=Costs(Cost(0.02, 0.01), *(Cost(1e-4, 1e-6) for _ in range(3)))))
     callers = [rig.connect(mode="duplex") for _ in range(8)]
     rig.run(1)
-    assert sum(caller.channel.ready for caller in callers) == 4
+    assert sum(caller.mailbox.ready for caller in callers) == 4
     assert "a step would take 70 ms" in callers[-1].error.message
 
 
@@ -129,7 +129,7 @@ def test_under_memory_pressure_a_reply_may_start_late_but_never_stalls():
     for i, caller in enumerate(callers):
         caller.send(joined(silence(1 + 0.1 * i), tone(20), silence(30))).end()
     rig.finish(*callers)
-    assert rig.worker.stats.moved_pages > 0
+    assert rig.worker.core.stats.moved_pages > 0
     assert max(caller.time_of(caller.audio[0]) for caller in callers) > 25  # some had to wait for room
     for caller in callers:
         assert caller.transcripts == [REPLY]
@@ -142,9 +142,9 @@ def test_a_parked_call_is_restored_during_the_users_pause():
     second.command(Respond(), at=1)
     first.send(joined(tone(1.04), silence(2)), at=8)
     rig.run(9.1)
-    assert first.call.job.parked > 0
+    assert first.seat.job.parked > 0
     rig.run(0.4)
-    assert first.call.job.parked == 0
+    assert first.seat.job.parked == 0
     assert "user_ended" not in first.kinds
 
 
@@ -155,17 +155,17 @@ def test_one_call_passes_the_window_beside_another_in_constant_memory():
     young = rig.connect(mode="duplex", voice="NATF0").send(silence(20))
     rig.run(20.01)
     assert (len(old.audio), len(young.audio)) == (1501, 251)
-    assert len(old.call.job.table.pages) <= WINDOW
+    assert len(old.seat.job.table.pages) <= WINDOW
 
 
 def test_a_failure_in_one_calls_row_ends_only_that_call(caplog):
     rig = Rig(ScriptedModel())
     bad, good = (rig.connect(mode="duplex").send(silence(2)).end() for _ in range(2))
     rig.run(1)
-    bad.call.stream.step = lambda pcm, directive: FloatingPointError("not finite")
+    bad.seat.stream.step = lambda pcm, directive: FloatingPointError("not finite")
     rig.finish(good)
     assert bad.error.code == "internal_error"
-    assert bad.channel.id in caplog.text
+    assert bad.mailbox.id in caplog.text
     assert len(good.audio) == 26
 
 
@@ -192,7 +192,7 @@ def test_admission_prices_a_young_call_at_its_full_window():
     rig = Rig(ScriptedModel(capacity=Capacity(16, CONTEXT, 16 * WINDOW), costs=young))
     callers = [rig.connect(mode="duplex") for _ in range(16)]
     rig.run(0.5)
-    assert sum(caller.channel.ready for caller in callers) == 4
+    assert sum(caller.mailbox.ready for caller in callers) == 4
 
 
 @pytest.mark.parametrize(
@@ -208,5 +208,5 @@ def test_admission_counts_the_hosts_time(mode, asynchronous, fit, why):
     rig = Rig(ScriptedModel(sessions=64, costs=Costs(Cost(0.03, 0), asynchronous=asynchronous, host=0.003)))
     callers = [rig.connect(mode=mode) for _ in range(30)]
     rig.run(0.5)
-    assert sum(caller.channel.ready for caller in callers) == fit
+    assert sum(caller.mailbox.ready for caller in callers) == fit
     assert why in callers[-1].error.message

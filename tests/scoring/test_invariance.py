@@ -65,7 +65,11 @@ def run(model, make_call, company_seed=None):
     if company_seed is not None and make_call is duplex_call:  # or it would be over before anyone had joined
         rig.after_pass = lambda: rig._spend(0.02)
     rig.finish(caller)
-    assert company_seed is None or max(rows for rows, _ in rig.worker.stats.recent_steps) > 1 or make_call is turn_call
+    assert (
+        company_seed is None
+        or max(rows for rows, _ in rig.worker.core.stats.recent_steps) > 1
+        or make_call is turn_call
+    )
     return bits(caller.events)
 
 

@@ -137,7 +137,7 @@ async def test_it_changes_nothing_for_a_call_beside_it_and_can_be_cancelled(tiny
         waiting = asyncio.create_task(engine.score(noise, noise, progress=lambda done: began.set()))
         began.clear()
         await began.wait()
-        assert len(engine.runtime.worker.scheduler.jobs) == 1
+        assert len(engine.runtime.worker.core.scheduler.jobs) == 1
     np.testing.assert_array_equal([[each.codes.text, *each.codes.agent] for each in audio], TINY["free_tokens"][:7])
     with pytest.raises(DuplexError, match="has stopped"):
         await waiting

@@ -33,7 +33,7 @@ async def test_a_hang_up_that_a_failed_send_finds_first_frees_the_call():
         connection, _ = await started(server, options={"realtime": False}, encoding="s16", resumable=True)
         await connection.send(bytes(340 * 48_000))  # the server's reader is busy with this from now on
         await connection.recv()
-        await eventually(lambda: server.runtime.worker.stats.frames > 10)
+        await eventually(lambda: server.runtime.worker.core.stats.frames > 10)
         await hang_up(connection)
         await eventually(lambda: not server.runtime.worker.calls)
 
@@ -53,6 +53,7 @@ async def test_a_caller_who_vanishes_behind_its_unread_input_is_not_worked_for()
 async def test_the_socket_of_a_caller_who_never_reads_again_is_closed(monkeypatch):
     monkeypatch.setattr(call, "SLOW_READER_S", 0.1)
     monkeypatch.setattr("duplex_server.transports.websocket.FLUSH_S", 0.1)
+    monkeypatch.setattr("duplex_server.driver.FLUSH_S", 0.1)
     monkeypatch.setattr(bounds, "LINGER_S", 0.1)
     with serving(ScriptedModel()) as server:
         deaf, _ = await started(server, options={"realtime": False, "input_rate": 8000, "output_rate": 192_000})
@@ -95,7 +96,7 @@ async def test_a_resumed_call_ends_as_any_other_does(error, close_code):
         dropped, ready = await started(server, options={"mode": "turn"}, resumable=True)
         dropped.transport.abort()
         connections = [await resumed(server, ready), (await started(server, options={"mode": "turn"}))[0]]
-        server.server.gateway.host.end_calls(error)
+        server.server.gateway.runtime.thread.fail(error)
         for connection in connections:
             assert (await next_json(connection, "fatal"))["code"] == error.code
             await connection.wait_closed()

@@ -14,7 +14,7 @@ from duplex.frames import level
 from duplex.streaming.codec import Codec
 from duplex.turns.playback import Playback
 from duplex_server.protocols.live.context import MAX_NOTE_CHARS, is_direction
-from tests.agent.test_answering import ONE, TWO, ToneServices, contents
+from tests.agent.test_answering import ONE, TWO, ToneTranscriber, contents
 from tests.server.test_agents import Greeter
 from tests.support.audio import joined, silence
 from tests.support.conversation import loaded
@@ -30,13 +30,13 @@ def message(role, text):
 
 
 def speaking(reply="Good morning."):
-    return loaded(ScriptedModel(reply, frames_per_word=1), ToneServices, transcriber="tones")
+    return loaded(ScriptedModel(reply, frames_per_word=1), ToneTranscriber, transcriber="tones")
 
 
 async def nothing_is_left(server):
     gateway = server.server.gateway
-    await eventually(lambda: not (gateway.connections or server.services.calls or gateway.agents))
-    await eventually(lambda: not sum(gateway.host.snapshot().calls.values()))
+    await eventually(lambda: not (gateway.connections or server.backends.calls or gateway.agents))
+    await eventually(lambda: not sum(gateway.runtime.worker.snapshot().calls.values()))
     loop = server.server.servers[0].get_loop()
     await eventually(lambda: len(asyncio.all_tasks(loop)) == 1)
 
@@ -173,8 +173,8 @@ async def test_muted_input_is_not_heard(server):
 
 
 async def test_usage_is_reported_and_a_session_expires(server, monkeypatch):
-    monkeypatch.setattr("duplex_server.protocols.live.call.USAGE_EVERY_S", 0.6)
-    monkeypatch.setattr("duplex_server.protocols.live.call.LIFETIME_S", 2)
+    monkeypatch.setattr("duplex_server.protocols.live.protocol.USAGE_EVERY_S", 0.6)
+    monkeypatch.setattr("duplex_server.protocols.live.protocol.LIFETIME_S", 2)
     began = time.monotonic()
     async with calling(server) as client:
         closed = await client.until("closed")
@@ -184,7 +184,7 @@ async def test_usage_is_reported_and_a_session_expires(server, monkeypatch):
 
 
 async def test_closing_does_not_wait_for_a_long_speech(monkeypatch):
-    monkeypatch.setattr("duplex_server.protocols.live.call.CLOSE_S", 0.2)
+    monkeypatch.setattr("duplex_server.protocols.live.protocol.CLOSE_S", 0.2)
     with serving(cascade()) as server:
         async with calling(server) as client:
             await client.sdk.session.commentary.append(content="word " * 700, delegation_id=None)
@@ -289,7 +289,7 @@ async def test_keys_limits_and_draining():
 
         assert await status("wrong") == 401
         async with connected(server) as late, connected(server) as waiting, calling(server) as first:
-            await eventually(lambda: server.server.gateway.refusal("duplex"))
+            await eventually(lambda: server.server.gateway.room().refusal)
             assert await status("k") == 503
             assert (await late.refusal(**json.loads(START))).code == "server_full"
             server.server.gateway.draining = True

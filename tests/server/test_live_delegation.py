@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.agent.test_answering import ONE, TWO, ToneServices, contents
+from tests.agent.test_answering import ONE, TWO, ToneTranscriber, contents
 from tests.server.test_live import nothing_is_left
 from tests.support.audio import silence
 from tests.support.chat_server import call, results
@@ -73,7 +73,7 @@ async def test_the_conversation_goes_on_while_the_application_works():
 async def test_a_speech_model_alone_delegates_by_saying_that_it_will_check():
     model, replies = ScriptedModel(frames_per_word=1), iter(["Hello.", "Let me check, I will check."])
     model.next_reply = lambda stream: next(replies)
-    with serving(loaded(model, ToneServices, transcriber="tones")) as server:
+    with serving(loaded(model, ToneTranscriber, transcriber="tones")) as server:
         async with calling(server) as client:
             await client.say(ONE)
             await client.until_said("Hello.")
@@ -150,7 +150,7 @@ async def test_an_output_that_comes_too_late_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("closes", [True, False])
 async def test_a_call_that_ends_during_a_delegation_leaves_nothing(closes, monkeypatch):
-    monkeypatch.setattr("duplex_server.protocols.live.call.CLOSE_S", 600)
+    monkeypatch.setattr("duplex_server.protocols.live.protocol.CLOSE_S", 600)
     monkeypatch.setattr("duplex.agent.toolbox.REMOTE_GRACE_S", 600)
     with serving(cascade({"one": [call("delegate")]})) as server:
         async with calling(server) as client:

@@ -12,8 +12,10 @@ import torch
 from websockets.asyncio.client import connect
 
 from duplex import DuplexError, DuplexSession
+from duplex.commands import End
 from duplex.runtime import call
 from duplex.streaming import client
+from duplex_server.gateway import CallRequest
 from tests.support.audio import joined, silence, tone
 from tests.support.checkpoints import CONFORMING, TINY, USER
 from tests.support.conversation import audio_of, converse, of_type, until
@@ -153,7 +155,7 @@ async def test_sockets_that_drop_mid_answer_leave_nothing_behind():
             await asyncio.gather(*(drop(i % 2 == 0) for i in range(10)))
             await eventually(idle)
         await eventually(lambda: all(now <= then for now, then in zip(resources(), before, strict=True)))
-        residency = server.runtime.worker.scheduler.residency
+        residency = server.runtime.worker.core.scheduler.residency
         assert residency.pool.free + len(residency.prefixes) == residency.pool.size
         assert not server.server.gateway.resumable
 
@@ -163,7 +165,7 @@ async def test_a_client_that_stops_reading_is_the_only_one_closed(server, monkey
     async with DuplexSession.connect(server.url, mode="turn", realtime=False) as other:
         deaf, ready = await started(server, options={"realtime": False, "input_rate": 8000, "output_rate": 192_000})
         (line,) = [
-            each.channel for each in server.runtime.worker.calls.values() if each.channel.id == ready["session_id"]
+            each.mailbox for each in server.runtime.worker.calls.values() if each.mailbox.id == ready["session_id"]
         ]
         await deaf.send(silence(100, 8000).tobytes())
         await eventually(lambda: line.outbox.closed)
@@ -197,8 +199,8 @@ async def test_an_answer_waits_for_a_caller_who_is_away(server):
         events = await until(session, "text")
         relay.refusing = True
         relay.cut()
-        (job,) = server.runtime.worker.calls
-        await eventually(lambda: server.runtime.worker.calls[job].channel.suspended)
+        job = server.runtime.worker.core.seats[session.id].job
+        await eventually(lambda: server.runtime.worker.calls[session.id].mailbox.away)
         await asyncio.sleep(0.1)
         length = job.table.length
         await asyncio.sleep(0.4)
@@ -237,7 +239,7 @@ async def test_a_call_dropped_inside_a_long_message_still_expires():
         socket, _ = await started(server, options={"realtime": False}, encoding="s16", resumable=True)
         await socket.send(bytes(340 * 48_000))
         await socket.recv()
-        await eventually(lambda: server.runtime.worker.stats.frames > 100)
+        await eventually(lambda: server.runtime.worker.core.stats.frames > 100)
         socket.transport.abort()
         await eventually(lambda: not server.runtime.worker.calls)
 
@@ -250,10 +252,18 @@ async def test_a_client_that_only_acknowledges_idles_out():
     assert caught.value.code == "idle_timeout"
 
 
+async def received(handle):
+    while event := await handle.receive():
+        yield event
+
+
 async def test_a_call_is_admitted_without_a_socket(server):
-    async with server.server.gateway.call("test", {"mode": "turn", "greeting": "Hello.", "realtime": False}) as session:
-        await session.end()
-        assert (await until(session, "transcript"))[-1].text == "Hello."
+    request = CallRequest("test", "test", {"mode": "turn", "greeting": "Hello.", "realtime": False})
+    async with server.server.gateway.call(request) as handle:
+        handle.set_away(False)
+        await handle.submit(End())
+        events = [event async for event in received(handle)]
+    assert of_type(events, "transcript")[-1].text == "Hello."
 
 
 async def test_a_call_resumes_on_a_server_that_is_at_its_limit_of_connections():

@@ -13,14 +13,15 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.frames import Frame, Opcode
 
 from duplex import DuplexSession
-from duplex.options import MAX_TEXT_CHARS, MAX_VOICE_BYTES
+from duplex.options import MAX_TEXT_CHARS
+from duplex.options.session import MAX_VOICE_BYTES
 from duplex.streaming import wire
+from duplex.streaming.codec import Codec
 from duplex.streaming.ogg import OggReader, write_page
 from duplex.streaming.resample import Resampler
 from duplex.system import share
 from duplex.system.share import pause_thread
 from duplex_server import bounds
-from duplex_server.protocols.realtime.session import Codec
 from tests.support.conversation import until
 from tests.support.scripted import Persona, ScriptedModel
 from tests.support.server import eventually, serving

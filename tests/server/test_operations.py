@@ -151,7 +151,7 @@ async def test_a_high_figure_for_the_hosts_time_fades_when_too_few_calls_are_lef
     with serving(ScriptedModel()) as server:
         async with DuplexSession.connect(server.url, mode="turn"):
             server.runtime.model.costs.host = 10.0
-            assert server.runtime.refusal("turn")
+            assert server.server.gateway.room({"mode": "turn"}).refusal
             await eventually(lambda: code(server, "/ready") == 200)
 
 

@@ -25,7 +25,7 @@ async def chatting(rules, **connecting):
         sdk = AsyncOpenAI(api_key="unused", base_url=f"{server.http}/v1")
         async with sdk, sdk.realtime.connect(model="any", **connecting) as connection:
             client = Client(connection)
-            client.chat, client.services = engine.chat, engine.services
+            client.chat, client.backends = engine.chat, engine.backends
             await client.until("session.created")
             yield client
 
@@ -148,7 +148,7 @@ async def test_transcription_settings_reach_the_transcriber_and_its_failure_is_t
         async def hear(pcm, options, previous):
             raise DuplexError("helper_failed", f"{options.language} {options.vocabulary}")
 
-        client.services.hear = hear
+        client.backends.hear = hear
         wanted = {"model": "whisper-1", "language": "es", "prompt": "Elm Street, Okafor"}
         session = await client.update(audio={"input": {"transcription": wanted}})
         await client.append(TURN)

@@ -75,6 +75,6 @@ async def test_a_bad_disk_gives_a_warning_and_the_call_goes_on(tmp_path, monkeyp
         warnings = of_type(events, "warning") or (await until(session, "warning"))[-1:]
         await session.send_text("Hello")
         assert (await session.reply()).text == "Anything else?"
-        await eventually(lambda: not engine._recorder._recordings)
+        await eventually(lambda: not engine.runtime.recorder._recordings)
     assert [event.code for event in warnings] == ["recording_failed"]
     assert ("No space" if disk == "full" else "too slow") in warnings[0].message

@@ -50,7 +50,9 @@ class Listener:
 
 async def assert_nothing_is_left(server):
     gateway = server.server.gateway
-    await eventually(lambda: not (gateway.connections or gateway.agents or sum(gateway.host.snapshot().calls.values())))
+    await eventually(
+        lambda: not (gateway.connections or gateway.agents or sum(gateway.runtime.worker.snapshot().calls.values()))
+    )
     loop = server.server.servers[0].get_loop()
     await eventually(lambda: len(asyncio.all_tasks(loop)) == 1)  # the server's own
 
@@ -91,20 +93,21 @@ async def test_a_call_is_heard_answered_recorded_and_counted(tmp_path):
     assert [event.digit for event in of_type(agent.events, "dtmf")] == ["1", "*"]
 
 
-@pytest.mark.parametrize(("words", "interrupted"), [(300, True), (20, False)], ids=["being sent", "already sent"])
-async def test_an_interruption_clears_the_queue_and_keeps_only_what_was_heard(words, interrupted):
+@pytest.mark.parametrize("words", [300, 20], ids=["being sent", "already sent"])
+async def test_an_interruption_clears_the_queue_and_keeps_only_what_was_heard(words):
     agent = Listener(greeting=" ".join(COUNTING.split()[:words]), barge_in_ms=160, auto_respond=False)
     async with phone_server(agent) as server, Carrier(server.http) as phone:
         phone.playing = False
-        await eventually(lambda: phone.queued_ms > 1000 and (interrupted or agent.said("agent")))
+        await eventually(lambda: phone.queued_ms >= 20 * 80)
         for _ in range(5 * 4 + 2):  # five frames and a half
             await phone.play_packet()
+        assert "agent_ended" not in agent.turns()
         phone.say(TWO)
-        await eventually(lambda: len(agent.said("agent")) == 2 and agent.said("user"))
+        await eventually(lambda: agent.said("agent") and agent.said("user"))
         assert (phone.clears, phone.queued_ms) == (1, 0)
-    assert ("interrupted" in agent.turns()) == interrupted
-    sent, heard = (text.split() for text in agent.said("agent"))
-    assert len(sent) > 10 and heard == sent[: len(heard)] and len(heard) in (4, 5)  # a turn may open with silence
+    assert "interrupted" in agent.turns()
+    (heard,) = (text.split() for text in agent.said("agent"))
+    assert heard == COUNTING.split()[: len(heard)] and len(heard) in (4, 5)  # a turn may open with silence
 
 
 async def test_it_hangs_up_only_once_its_goodbye_has_played():
@@ -112,7 +115,9 @@ async def test_it_hangs_up_only_once_its_goodbye_has_played():
     async with phone_server(agent) as server, Carrier(server.http) as phone:
         phone.playing = False
         await phone.press("#")  # before the call has been answered
-        await eventually(lambda: phone.queued_ms and not sum(server.server.gateway.host.snapshot().calls.values()))
+        await eventually(
+            lambda: phone.queued_ms and not sum(server.server.gateway.runtime.worker.snapshot().calls.values())
+        )
         await asyncio.sleep(0.2)
         assert phone.connected
         phone.playing = True

@@ -9,13 +9,10 @@ import pytest
 from duplex import AudioEvent, DuplexError, TurnEvent
 from duplex.commands import Played
 from duplex.frames import FRAME_S, FRAME_SAMPLES, SAMPLE_RATE
-from duplex.options import SessionOptions
 from duplex.streaming.codec import Codec
 from duplex.streaming.playout import Playout, PlayoutQueue
 from tests.harness.planted import VirtualLoop
 from tests.support.audio import tone
-
-TURN, DUPLEX = (SessionOptions().resolved(mode) for mode in ("turn", "duplex"))
 
 
 def frame(turn_id, value=0.5):
@@ -44,19 +41,19 @@ def test_a_listener_that_never_plays_is_a_slow_reader():
             unheard.add(1, 80)
 
 
-def test_speech_over_a_backlog_clears_it_only_with_barge_in():
-    for options, frames, expected in ((TURN, 5, [Played(1, 0)]), (TURN, 1, []), (DUPLEX, 5, [])):
-        playout = Playout()
-        for event in (*[frame(1)] * frames, turn("agent_ended")):
-            playout.take(event, options)
-        assert playout.take(turn("user_started", 2), options) == expected
+def test_only_an_interruption_clears_it():
+    playout = Playout()
+    for event in (*[frame(1)] * 5, turn("agent_ended"), turn("user_started", 2)):
+        assert playout.take(event) is None
+    assert playout.take(turn("interrupted")) == [Played(1, 0)] and not playout.ms
 
 
 def test_only_silence_between_turns_is_left_out_to_make_up_a_delay():
     playout = Playout()
     for event in (*[frame(None, 0)] * 10, frame(1, 0), frame(None)):
-        playout.take(event, DUPLEX)
-    assert playout.unheard.ms == (3 + 2) * 80
+        if not playout.is_surplus(event):
+            playout.take(event)
+    assert playout.ms == (3 + 2) * 80
 
 
 def in_virtual_time(coroutine):
@@ -75,10 +72,10 @@ def test_frames_that_come_unevenly_play_at_once_and_with_no_gap(seed):
         loop, rng, playout = asyncio.get_running_loop(), random.Random(seed), Playout()
         start = loop.time() + 0.205
         for number in range(20):
-            loop.call_at(start + number * FRAME_S + (number and rng.uniform(0, 0.05)), playout.take, frame(1), TURN)
-        loop.call_at(start + 20 * FRAME_S, playout.take, turn("agent_ended"), TURN)
+            loop.call_at(start + number * FRAME_S + (number and rng.uniform(0, 0.05)), playout.take, frame(1))
+        loop.call_at(start + 20 * FRAME_S, playout.take, turn("agent_ended"))
         packets = await listen(playout, 3)
-        spoken = [place for place, (packet, _) in enumerate(packets) if packet.turn_id == 1]
+        spoken = [place for place, (packet, _) in enumerate(packets) if packet.any()]
         assert spoken == list(range(spoken[0], spoken[0] + 80))
         assert packets[spoken[0]][1] == pytest.approx(start, abs=0.002)
         assert packets[-1][1] - packets[0][1] == pytest.approx(2.98, abs=0.002)
@@ -90,15 +87,13 @@ def test_a_burst_is_paced_and_an_interruption_fades_it_out():
     async def main():
         playout = Playout()
         for _ in range(10):
-            playout.take(frame(1), TURN)
+            playout.take(frame(1))
         packets = await listen(playout, 0.2)
         assert packets[-1][1] - packets[0][1] == pytest.approx(0.16, abs=0.002)  # one packet ahead
-        assert playout.take(turn("interrupted"), TURN) == [Played(1, 200)]
+        assert playout.take(turn("interrupted")) == [Played(1, 200)]
         (fade, _), (after, _) = await listen(playout, 0.04)
-        assert (
-            fade.pcm[0] == 0.5 and np.abs(np.diff(fade.pcm)).max() < 0.01 and not fade.pcm[-1] and not after.pcm.any()
-        )
-        await playout.unheard.drained()
+        assert fade[0] == 0.5 and np.abs(np.diff(fade)).max() < 0.01 and not fade[-1] and not after.any()
+        await playout.drained()
 
     in_virtual_time(main())
 

@@ -12,10 +12,11 @@ import pytest
 
 from duplex import DuplexError
 from duplex.commands import Interrupt, Say
-from duplex.streaming import reading, wire
-from duplex.streaming.reading import MAX_JSON_CHARS, MAX_JSON_VALUES, read_json
+from duplex.streaming import wire
 from duplex.system import share
 from duplex.system.share import BURST_S, OWN, SPARE, Share, Shares, in_thread, metered, pause, pause_thread
+from duplex_server import reading
+from duplex_server.reading import MAX_JSON_CHARS, MAX_JSON_VALUES, read_json
 from tests.support.audio import silence
 from tests.support.scripted import ScriptedModel, ScriptedStream
 from tests.support.virtual import Rig
@@ -26,6 +27,7 @@ def cpu(monkeypatch):
     """Time passes only where a test adds to `seconds`, which each thread has for itself."""
     clock = type("Clock", (threading.local,), {"seconds": 0.0})()
     monkeypatch.setattr(share, "cpu_time", lambda: clock.seconds)
+    monkeypatch.setattr("duplex.core.seat.cpu_time", lambda: clock.seconds)
     return clock
 
 
@@ -129,7 +131,7 @@ def test_a_flood_of_long_says_takes_only_its_share_of_the_worker(cpu, monkeypatc
 
     monkeypatch.setattr(ScriptedStream, "say", costly_say)
     live, flood = rig.connect(mode="duplex").send(silence(4)), rig.connect(mode="turn")
-    flood.channel.share = Share(Shares(lambda _: True, lambda: rig.now))
+    flood.share = Share(Shares(lambda _: True, lambda: rig.now))
     for _ in range(250):
         flood.command(Say("word " * 3980), at=1).command(Interrupt(), at=1)
     rig.run(4.2)

@@ -1,13 +1,15 @@
 """Conversations with a real model, driven directly or through a session."""
 
 import asyncio
+from contextlib import nullcontext
 from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
 
 from duplex import Engine
-from duplex.backends.pool import Backends
+from duplex.backends import pool
+from duplex.engine import runtime_of
 from duplex.models.base import Directive
 from duplex.models.personaplex.stepper import Stepper
 from tests.support.checkpoints import PROMPT, USER_FRAMES
@@ -42,12 +44,13 @@ def free_run(model, chunk=512, frames=USER_FRAMES, **options):
     return step_through(stepper, call, [None, *frames])
 
 
-def loaded(model, services=Backends, detector="energy", **options):
-    """An engine on a model that is already loaded, with its parts in reach."""
-    engine = model if isinstance(model, Engine) else Engine._from_model(model, detector=detector, **options)
-    with mock.patch("duplex.engine.Backends", services):
-        engine._load()
-    engine.runtime, engine.services = engine._running
+def loaded(model, stand_in=None, detector="energy", **options):
+    """An engine on a model that is already loaded, with its parts in reach. `stand_in` makes its transcriber."""
+    engine = model if isinstance(model, Engine) else Engine(model, detector=detector, **options)
+    engine.runtime = runtime_of(engine)
+    with mock.patch.object(pool, "make_transcriber", lambda options: stand_in()) if stand_in else nullcontext():
+        engine.runtime.load()
+    engine.backends = engine.runtime.backends
     return engine
 
 

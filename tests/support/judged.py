@@ -1,8 +1,8 @@
-"""A call on the virtual clock whose judge gives planted verdicts, after a planted delay."""
+"""A call on the virtual clock whose turn detector gives planted verdicts, after a planted delay."""
 
 from duplex.commands import EndingVerdict, OverlapVerdict
 from duplex.events import ClassifyOverlap, ClassifyPause
-from duplex.turns.verdicts import Capabilities
+from duplex.turns.values import Capabilities, Setup
 from duplex.turns.words import wants_the_floor
 
 
@@ -14,7 +14,7 @@ class PlantedDetector:
     def __init__(self, caller, words="", silences_ms=(480,), delay_s=0.1, capabilities=Capabilities(True, True, True)):  # noqa: B008
         self.caller, self.asked = caller, []
         self._words, self._silences_ms, self._delay_s = words, list(silences_ms), delay_s
-        caller.channel.agent_events, caller.channel.capabilities = self, capabilities
+        caller.mailbox.agent_events, caller.setup = self, Setup(capabilities)
 
     def put(self, event):
         if isinstance(event, ClassifyPause):
@@ -29,5 +29,5 @@ class PlantedDetector:
         self.caller.command(verdict, at=self.caller.rig.now + self._delay_s)
 
     def close(self):
-        self.caller.channel.agent_events = None
-        self.caller.channel.close()
+        self.caller.mailbox.agent_events = None
+        self.caller.mailbox.close()

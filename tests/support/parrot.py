@@ -24,6 +24,11 @@ def spoken(digits, then=0.0):
     return joined(silence(0.24), *(part for take in takes for part in (take, silence(0.12))), silence(then))
 
 
+def asked(digits):
+    """With time for the answer."""
+    return spoken(digits, then=2 + 0.8 * len(digits))
+
+
 def words(digits):
     return " ".join(NAMES[int(digit)] for digit in digits)
 

@@ -85,4 +85,4 @@ def engine_saying(name, monkeypatch):
     """An engine whose agent says that recording whenever it may speak."""
     model = real_codec_model()
     dub(model, np.concatenate([model.encode_clip(recording(name)), [SILENCE]]), monkeypatch)
-    return Engine._from_model(model, detector="energy")
+    return Engine(model, detector="energy")

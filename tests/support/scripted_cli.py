@@ -12,5 +12,5 @@ def load_scripted(name, options):
 
 
 if __name__ == "__main__":
-    with mock.patch("duplex.engine.load_model", load_scripted):
+    with mock.patch("duplex.runtime.runtime.load_model", load_scripted):
         sys.exit(main())

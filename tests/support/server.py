@@ -7,7 +7,7 @@ import time
 from typing import NamedTuple
 
 from duplex.backends.pool import Backends
-from duplex.runtime.thread import Runtime
+from duplex.runtime.runtime import Runtime
 from duplex_server.serve import Server, bind
 from duplex_server.settings import Settings
 from tests.support.conversation import loaded
@@ -16,7 +16,7 @@ from tests.support.conversation import loaded
 class Served(NamedTuple):
     port: int
     runtime: Runtime
-    services: Backends
+    backends: Backends
     server: Server
 
     @property
@@ -44,7 +44,7 @@ def serving(model, detector="energy", **settings):
         try:
             while thread.is_alive() and not server.started:
                 time.sleep(0.01)
-            yield Served(listener.getsockname()[1], engine.runtime, engine.services, server)
+            yield Served(listener.getsockname()[1], engine.runtime, engine.backends, server)
         finally:
             server.should_exit = True
             thread.join()

@@ -8,12 +8,13 @@ from duplex.commands import Configure, End
 from duplex.events import Event
 from duplex.frames import FRAME_S
 from duplex.options import SessionOptions
-from duplex.runtime.mailbox import Channel
+from duplex.runtime.call import Arrival
+from duplex.runtime.mailbox import InputFrame, Mailbox, new_call_id
 from duplex.runtime.vad import EnergyDetector
 from duplex.runtime.worker import Worker
 from duplex.streaming.buffers import Outbox
-from duplex.streaming.pacing import Frame
 from duplex.streaming.pcm import Framer
+from duplex.turns.values import Setup
 
 
 class Caller(Outbox):
@@ -24,8 +25,10 @@ class Caller(Outbox):
         self.rig, self.reading = rig, True
         self.events, self.times = [], {}  # id(event) -> when it was sent
         self.sent_at = []  # when each input frame arrived
-        self.channel = Channel(SessionOptions(**options).resolved(rig.model.info.modes[0]), self, lambda: None)
-        self.channel.persona = rig.model.prepare(options.get("prompt"), options.get("voice"))
+        self.options = SessionOptions(**options).resolved(rig.model.info.modes[0])
+        self.id, self.away = new_call_id(), False
+        self.mailbox = Mailbox(self.id, self, lambda: None)
+        self.setup, self.share = Setup(), None  # a test may change these until the rig next runs
         self._next_frame_at = rig.now
 
     def put(self, event):
@@ -36,12 +39,12 @@ class Caller(Outbox):
             self.times[id(event)] = self.rig.now
 
     def deliver(self, pcm):
-        self.channel.inbox.put(Frame(pcm, self.rig.arrival, len(self.sent_at)))
+        self.mailbox.inbox.put(InputFrame(pcm, self.rig.arrival, len(self.sent_at)))
         self.sent_at.append(self.rig.arrival)
 
     def send(self, pcm, at=None, burst=False):
         """Each frame arrives when it has been spoken, following the last `send`; or all together, in a `burst`."""
-        framer = Framer(self.channel.options.input_rate)
+        framer = Framer(self.options.input_rate)
         when = max(self._next_frame_at, self.rig.now) if at is None else at
         for frame in framer.push(pcm) + framer.flush():
             when += 0 if burst else FRAME_S
@@ -56,11 +59,11 @@ class Caller(Outbox):
     def command(self, command, at=None):
         """By default, right after the audio sent so far."""
         when = max(self._next_frame_at, self.rig.now) if at is None else at
-        self.rig.at(when, lambda: self.channel.inbox.put(command))
+        self.rig.at(when, lambda: self.mailbox.inbox.put(command))
         return self
 
     def update(self, at=None, **changes):
-        options = dataclasses.replace(self.channel.options, **changes)
+        options = dataclasses.replace(self.options, **changes)
         persona = self.rig.model.prepare(options.prompt, options.voice) if "prompt" in changes else None
         return self.command(Configure(options, persona), at)
 
@@ -69,7 +72,19 @@ class Caller(Outbox):
 
     @property
     def call(self):
-        return next(call for call in self.rig.worker.calls.values() if call.channel is self.channel)
+        return self.rig.worker.calls[self.id]
+
+    @property
+    def seat(self):
+        return self.rig.worker.core.seats[self.id]
+
+    # As an `AgentsCall`
+
+    def tell(self, event):
+        self.put(event)
+
+    def instruct(self, command):
+        self.mailbox.inbox.put(command)
 
     def of_type(self, kind):
         return [event for event in self.events if event.type == kind]
@@ -107,7 +122,7 @@ class Rig:
         self.now = self.arrival = 0.0
         self.model, model.spend, model.clock = model, self._spend, lambda: self.now
         self.worker = Worker(model, detector or EnergyDetector(), lambda: self.now)
-        self.after_pass = lambda: None
+        self.after_pass, self._connecting = lambda: None, []
         self._agenda, self._order = [], itertools.count()
 
     def _spend(self, seconds):
@@ -118,11 +133,16 @@ class Rig:
 
     def connect(self, caller_type=Caller, **options):
         caller = caller_type(self, options)
-        self.worker.arrivals.append(caller.channel)
+        self._connecting.append(caller)
         return caller
 
     def run(self, seconds):
-        until = self.now + seconds
+        until, connecting, self._connecting = self.now + seconds, self._connecting, []
+        for caller in connecting:
+            persona = self.model.prepare(caller.options.prompt, caller.options.voice)
+            self.worker.arrivals.append(
+                Arrival(caller.mailbox, caller.options, persona, caller.setup, share=caller.share)
+            )
         while self.now < until:
             while self._agenda and self._agenda[0][0] <= self.now:
                 self.arrival, _, action = heapq.heappop(self._agenda)  # it may have come while the model was busy

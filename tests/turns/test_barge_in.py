@@ -49,7 +49,7 @@ def test_the_context_survives_an_interruption_and_the_agent_answers_again():
     caller.send(joined(silence(2), tone(1.2), silence(2)))
     rig.run(5.3)
     assert caller.kinds[-2:] == ["user_ended", "agent_started"]
-    assert caller.call.stream.heard == caller.call.conversation.machine.now_ms // 80  # every frame of the call so far
+    assert caller.seat.stream.heard == caller.call.conversation.now_ms // 80  # every frame of the call so far
 
 
 def test_a_300_ms_mhmm_is_a_backchannel_and_the_answer_goes_on():

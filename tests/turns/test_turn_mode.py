@@ -51,8 +51,8 @@ def test_the_model_hears_the_turn_with_its_preroll_and_nothing_of_idle_time():
     rig, caller = call(auto_respond=False)
     caller.send(joined(silence(8), tone(0.8), silence(8)))
     rig.run(17)
-    assert caller.call.stream.heard == 4 + 10 + 5  # 320 ms before, the speech, and the silence until it was judged over
-    assert rig.worker.stats.steps == 0
+    assert caller.seat.stream.heard == 4 + 10 + 5  # 320 ms before, the speech, and the silence until it was judged over
+    assert rig.worker.core.stats.frames == 0
 
 
 @both_clocks
@@ -113,7 +113,7 @@ def test_a_manual_turn_has_nothing_invented_or_dropped_and_its_reply_is_paced_by
     rig, caller = call(endpointing="manual")
     caller.send(joined(tone(2), silence(4)), at=1, burst=True).send(tone(2), at=9, burst=True).command(Commit())
     rig.run(9.01)
-    assert caller.call.stream.heard == 100 + rig.worker.stats.steps
+    assert caller.seat.stream.heard == 100 + rig.worker.core.stats.frames
     rig.run(5)
     assert caller.kinds == EXCHANGE
     assert caller.codes == []
@@ -134,7 +134,7 @@ def test_clear_makes_the_model_forget_the_open_turn(endpointing):
     caller.send(tone(3)).command(Clear())
     rig.run(6)
     assert caller.first("user_ended").reason == "cleared"
-    assert caller.call.stream.heard == 0
+    assert caller.seat.stream.heard == 0
     assert caller.audio == []
 
 
@@ -175,11 +175,11 @@ def test_a_new_prompt_waits_for_the_reply_to_end_and_keeps_the_conversation(mode
     rig = Rig(ScriptedModel())
     caller = rig.connect(mode=mode, prompt="old").send(joined(QUESTION, silence(8))).update(prompt="new one", at=3)
     rig.run(4)
-    stream = caller.call.stream
+    stream = caller.seat.stream
     assert stream.persona.prompt == "old"
     rig.run(6.1)
     assert stream.persona.prompt == "new one"
-    assert caller.call.job.table.length >= len(stream.persona.frames) + stream.heard > 52 + 40
+    assert caller.seat.job.table.length >= len(stream.persona.frames) + stream.heard > 52 + 40
     assert caller.transcripts == [REPLY]
 
 

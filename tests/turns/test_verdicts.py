@@ -5,7 +5,7 @@ import pytest
 
 from duplex.commands import Say
 from duplex.frames import level
-from duplex.turns.verdicts import Capabilities
+from duplex.turns.values import Capabilities
 from tests.support.audio import joined, silence, tone
 from tests.support.judged import PlantedDetector
 from tests.support.scripted import HUM, ScriptedModel

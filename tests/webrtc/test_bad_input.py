@@ -36,7 +36,7 @@ def held(server):
     """What a call takes: a connection, a slot, ports, threads, and tasks on the server's loop."""
     tasks = asyncio.all_tasks(server.server.servers[0].get_loop())
     threads = [each for each in threading.enumerate() if "decoder" in each.name]
-    slots = sum(server.server.gateway.host.snapshot().calls.values())
+    slots = sum(server.server.gateway.runtime.worker.snapshot().calls.values())
     return server.server.gateway.connections, slots, len(psutil.Process().net_connections("udp")), threads, len(tasks)
 
 

@@ -7,10 +7,10 @@ import os
 from pathlib import Path
 
 from duplex import DuplexError
-from duplex.backends.tts.local import NAME as CASCADE
+from duplex.backends.tts.base import NAME as CASCADE
 from duplex.options import engine_options
 from duplex.runtime.load import PERSONAPLEX
-from duplex_clients.cli.engine_flags import add_model_arguments, engine_settings
+from duplex_clients.cli.flags import add_model_arguments, engine_settings
 from duplex_clients.cli.recordings import replacing
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from duplex import DuplexError, DuplexSession, Engine
-from duplex.hosting import Host
-from duplex.options import check_session_options
+from duplex.engine import runtime_of
+from duplex.options import SessionOptions, check_session_options
 from duplex.system.progress import progress_bar
-from duplex_clients.cli.engine_flags import add_engine_arguments, engine_settings
+from duplex_clients.cli.flags import add_engine_arguments, add_options, engine_settings, given_options
 from duplex_clients.cli.persona_flags import add_persona_arguments, persona_options
 from duplex_clients.cli.recordings import AudioJob, converse, plan_recordings
 
@@ -37,15 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", metavar="KEY", default=os.environ.get("DUPLEX_API_KEY"), help="that server's key")
 
     add_persona_arguments(parser)
-    add = parser.add_argument_group("conversation").add_argument
-    add("--mode", choices=["duplex", "turn"], help="default: the model's")
-    add("--transcribe", action="store_true", default=None, help="print the user's words too")
-    add("--greedy", action="store_true", help="always take the likeliest token")
-    add("--seed", type=int, default=-1, help="default: -1, for a random one")
-    add("--text-temperature", "--temp-text", type=float, metavar="T", help="default: 0.7")
-    add("--text-top-k", "--topk-text", type=int, metavar="K", help="default: 25")
-    add("--audio-temperature", "--temp-audio", type=float, metavar="T", help="default: 0.8")
-    add("--audio-top-k", "--topk-audio", type=int, metavar="K", help="default: 250")
+    conversation = parser.add_argument_group("conversation")
+    conversation.add_argument("--seed", type=int, default=-1, help="default: -1, for a random one")
+    add_options(conversation, SessionOptions)
     add_engine_arguments(parser)
 
 
@@ -65,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
         print("duplex: --api-key has no effect without --url.", file=sys.stderr)
     settings.setdefault("max_sessions", min(len(recordings), 64))
     engine = Engine(arguments.model, **settings)
-    if notice := Host(engine).load().notice:
+    if notice := runtime_of(engine).load().notice:
         print(notice, file=sys.stderr)
 
     async def run_here() -> int:
@@ -78,14 +72,13 @@ def run(arguments: argparse.Namespace) -> int:
 def _session_options(arguments: argparse.Namespace) -> dict[str, Any]:
     if len(arguments.lora or ()) > 1:
         raise DuplexError("invalid_option", "A run uses one adapter. Give --lora once.")
-    same_name = ("mode", "transcribe", "greedy", "text_temperature", "text_top_k", "audio_temperature", "audio_top_k")
     return check_session_options(
         {
             **persona_options(arguments),
             "seed": None if arguments.seed == -1 else arguments.seed,
             "realtime": False,
             "lora": arguments.lora[0].partition("=")[0].strip() if arguments.lora else None,
-            **{name: getattr(arguments, name) for name in same_name},
+            **given_options(arguments, SessionOptions),
         }
     )
 

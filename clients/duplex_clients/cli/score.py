@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 
 from duplex import DuplexError, Engine
-from duplex.hosting import Host
+from duplex.engine import runtime_of
 from duplex.options import check_session_options
+from duplex.runtime.load import PERSONAPLEX
 from duplex.streaming.files import AudioFile
 from duplex.system.progress import progress_bar
-from duplex_clients.cli.engine_flags import add_model_arguments, engine_settings
+from duplex_clients.cli.flags import add_model_arguments, engine_settings
 from duplex_clients.cli.persona_flags import add_persona_arguments, persona_options
 from duplex_clients.cli.recordings import replacing
 from duplex_clients.terminal import aligned, printable
 
 SCHEMA_VERSION = 1
-PERSONAPLEX = "nvidia/personaplex-7b-v1"
 
 Result = dict[str, Any]
 
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         as_json = arguments.json and stack.enter_context(replacing(arguments.json))
         engine = Engine(arguments.model or PERSONAPLEX, **{"max_sessions": 1, **engine_settings(arguments)})
-        info = Host(engine).load()
+        info = runtime_of(engine).load()
         work = [(path, lora) for lora in (None, *info.adapters) for path in files]
         with progress_bar("Scoring", len(work), " files") as advance:
             results = asyncio.run(_score_all(engine, work, arguments.user, options, advance))

@@ -4,8 +4,9 @@ import argparse
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -13,14 +14,15 @@ from duplex import DuplexError, DuplexSession, Engine
 from duplex.backends.tts.local import PiperSpeaker
 from duplex.frames import Pcm
 from duplex.options import EngineOptions
-from duplex_clients.cli.engine_flags import add_engine_arguments, engine_settings
+from duplex_clients.cli.flags import add_engine_arguments, engine_settings
 from duplex_clients.cli.recordings import replacing
 from duplex_clients.conversations.caller import Caller, Outcome
 from duplex_clients.conversations.junit import junit
 from duplex_clients.conversations.script import TestCase, TestFile, read_script
 from duplex_clients.harness.scenarios import spoken_part
 from duplex_clients.terminal import printable
-from duplex_server.agents import AgentFunction, load_agent
+
+AgentFunction = Callable[[Any], Awaitable[None]]
 
 CALLERS_VOICE = "john"  # not the agent's default, so that it is not taken for an echo
 
@@ -53,6 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _agent(arguments: argparse.Namespace, path: Path, script: TestFile) -> AgentFunction | None:
+    from duplex_server.agents import load_agent  # the client package has no server
+
     if arguments.agent or not script.agent:
         return load_agent(arguments.agent) if arguments.agent else None
     is_file = script.agent.rpartition(":")[0].endswith(".py")

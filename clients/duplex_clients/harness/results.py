@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from duplex import DuplexError, __version__
-from duplex.core.stats import STAGES
+from duplex.events import STAGES
 from duplex.streaming.client import endpoint
 from duplex.system.textfile import read_text
 from duplex_clients.harness.load import Load, dialect_for

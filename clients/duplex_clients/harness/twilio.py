@@ -21,7 +21,7 @@ from duplex.frames import SAMPLE_RATE, Pcm
 from duplex.streaming import twilio
 from duplex.streaming.client import dial, endpoint, refusal
 from duplex.streaming.codec import Codec
-from duplex.streaming.reading import parse
+from duplex.streaming.wire import parse
 from duplex_clients.harness.dialects import Access, Dialect, turn_event
 from duplex_clients.harness.trace import Output, Trace, sound_in
 

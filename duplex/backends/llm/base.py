@@ -5,8 +5,10 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from duplex.backends.base import Backend
 from duplex.events import ToolCall as ToolCall
-from duplex.system.process import ModelProcess
+
+DEFAULT_PROMPT = "You are a friendly voice assistant. Answer in one or two short sentences."
 
 Message = dict[str, Any]  # as in OpenAI's chat API: "role" and "content", and for tools "tool_calls" or "tool_call_id"
 
@@ -30,20 +32,12 @@ class Finish:
     cached_tokens: int = 0
 
 
-class Chat(ABC):
+class Chat(Backend, ABC):
     supports_tools = False
-    seconds_per_turn = 0.0  # of this machine's time
-    processes: tuple[ModelProcess, ...] = ()
 
-    async def prepare(self) -> None:  # noqa: B027
+    async def prepare(self) -> None:
         """Load or warm up, once. `supports_tools` and `seconds_per_turn` are known after it. `stream` calls it too."""
 
     @abstractmethod
     def stream(self, request: ChatRequest) -> AsyncGenerator[str | ToolCall | Finish, None]:
         """Text to be spoken, then whole tool calls, and last perhaps a `Finish`. Closing it cancels the request."""
-
-    async def close(self) -> None:  # noqa: B027
-        """Release its connections or its process."""
-
-    def abandon(self) -> None:  # noqa: B027
-        """Like `close`, for a start that failed before there was an event loop."""

@@ -1,18 +1,15 @@
-"""Where answers come from: the app's own function, a model on this machine, or a server."""
+"""Answers from this machine: the app's own function, or an embedded model."""
 
 import asyncio
 import contextlib
 import itertools
-import json
-import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
-from duplex.agent.history import DEFAULT_PROMPT
-from duplex.backends.llm.base import Chat, ChatRequest, Finish, ToolCall
+from duplex.backends.llm.base import DEFAULT_PROMPT, Chat, ChatRequest, Finish, ToolCall
 from duplex.backends.llm.templates import SYSTEM_ROLES
 from duplex.errors import DuplexError
-from duplex.options import EngineOptions, is_text
+from duplex.options import is_text
 from duplex.system.process import TRIES, ModelProcess
 
 Answerer = Callable[[list[dict[str, str]]], AsyncIterator[str]]
@@ -21,50 +18,6 @@ T = TypeVar("T")
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TIMEOUT_S = 60.0  # between pieces, for an answerer or the embedded model
 DRAFTS_AT_ONCE = 4
-
-log = logging.getLogger("duplex")
-
-
-def load_chat(options: EngineOptions, must_answer: bool) -> Chat | None:
-    """A model that was named loads now, so a wrong name stops the start. The default one waits for `prepare`."""
-    if options.answerer and (options.llm_url or options.llm_model):
-        raise DuplexError("invalid_option", "Give an answerer or a chat model, not both.")
-    extra, timeout_s = dict(options.llm_extra), options.llm_timeout_s or TIMEOUT_S
-    _check_extra(extra)
-    if options.llm_url:
-        try:
-            from duplex.backends.llm.remote import ServerChat
-        except ImportError:
-            raise DuplexError("missing_dependency", "llm_url needs openai, from the cascade extra.") from None
-        return ServerChat(options.llm_url, options.llm_model, options.llm_api_key, extra, options.llm_timeout_s)
-    embedded = not options.answerer and (options.llm_model or must_answer)
-    template_options = extra.pop("chat_template_kwargs", None) if embedded else None
-    if extra:
-        log.warning("Without llm_url, these fields of llm_extra have no effect: %s.", ", ".join(extra))
-    if not embedded:
-        return AppChat(options.answerer, timeout_s) if options.answerer else None
-    chat = EmbeddedChat(options.llm_model or CHAT_MODEL, template_options, timeout_s)
-    if options.llm_model:
-        try:
-            chat.load()
-        except BaseException:
-            chat.abandon()
-            raise
-    return chat
-
-
-def _check_extra(extra: dict[str, Any]) -> None:
-    try:
-        json.dumps(extra, allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise DuplexError("invalid_option", f"llm_extra must hold only JSON values: {error}.") from None
-    if ours := sorted(extra.keys() & {"model", "messages", "stream", "tools", "tool_choice", "n"}):
-        raise DuplexError("invalid_option", f"llm_extra cannot set {', '.join(ours)}, which Duplex sets.")
-    for name in ("max_tokens", "max_completion_tokens"):
-        if (limit := extra.get(name)) is not None and not (type(limit) is int and limit > 0):
-            raise DuplexError("invalid_option", f"{name} in llm_extra must be a whole number above 0.")
-    if not isinstance(extra.get("chat_template_kwargs") or {}, dict):
-        raise DuplexError("invalid_option", "chat_template_kwargs in llm_extra must be a dict.")
 
 
 class AppChat(Chat):
@@ -90,17 +43,20 @@ class AppChat(Chat):
 class EmbeddedChat(Chat):
     """A `transformers` model in a process of its own."""
 
-    def __init__(self, name: str, template_options: dict[str, Any] | None = None, timeout_s: float = TIMEOUT_S) -> None:
-        self._process = ModelProcess(
-            "duplex.backends.llm.embedded.ChatModel", name, template_options or {}, role="chat model"
-        )
+    def __init__(
+        self, name: str | None, template_options: dict[str, Any] | None = None, timeout_s: float = TIMEOUT_S
+    ) -> None:
+        target, self._named = "duplex.backends.llm.embedded.ChatModel", name is not None
+        self._process = ModelProcess(target, name or CHAT_MODEL, template_options or {}, role="chat model")
         self.processes = (self._process,)
         self._timeout_s, self._keys = timeout_s, itertools.count(1)
         self._room = asyncio.Semaphore(DRAFTS_AT_ONCE)  # each holds a cache
         self._loading: asyncio.Future[tuple[float, bool]] | None = None
 
     def load(self) -> None:
-        self.seconds_per_turn, self.supports_tools = self._process.prepare("warm_up", DEFAULT_PROMPT).result()
+        """A model that was named loads now, so a wrong name stops the start. The default one waits for `prepare`."""
+        if self._named:
+            self.seconds_per_turn, self.supports_tools = self._process.prepare("warm_up", DEFAULT_PROMPT).result()
 
     async def prepare(self) -> None:
         """Callers share one load, which goes on if they leave. One that failed is tried again."""
@@ -130,12 +86,6 @@ class EmbeddedChat(Chat):
 
     async def _call(self, method: str, *arguments: Any) -> Any:
         return await _within(self._timeout_s, self._process.call(method, *arguments), "The chat model")
-
-    async def close(self) -> None:
-        await asyncio.to_thread(self._process.close)
-
-    def abandon(self) -> None:
-        self._process.close()
 
 
 async def _within(seconds: float, step: Awaitable[T], who: str) -> T:

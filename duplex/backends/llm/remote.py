@@ -4,25 +4,18 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from email.utils import parsedate_to_datetime
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from typing import Any
-
-import httpx2
-import openai
 
 from duplex.backends.llm.base import Chat, ChatRequest, Finish, ToolCall
 from duplex.backends.llm.completion import Completion
 from duplex.backends.llm.markup import REASONING_TOKENS
 from duplex.backends.llm.templates import for_template, offered_tools
-from duplex.errors import DuplexError
+from duplex.errors import ServerFailure
 
 TIMEOUT_S = 8.0  # for the first token, and for each after it
 LOAD_TIMEOUT_S = 300.0  # for the warm-up: Ollama stops loading a model when the client hangs up
-KEEP_ALIVE_S = 120.0  # the library's 5 s is less than the time between turns
-MAX_RETRY_AFTER_S = 60.0
 MAX_TOKENS = 300
-MAX_BYTES = 2**23  # in one answer
 MAX_MODELS = 8  # that are tried when none is named
 LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
 
@@ -32,15 +25,7 @@ WARM_UP_TOOL = {"name": "wait", "description": "Do nothing.", "parameters": {"ty
 log = logging.getLogger("duplex")
 
 
-class ServerFailure(DuplexError):
-    """Callers see the message. The server's own words may quote a key, so they go only to the log."""
-
-    def __init__(self, what: str, status: int = 0, detail: str = "") -> None:
-        super().__init__("answer_failed", f"The chat server {what}.")
-        self.status, self.detail = status, detail
-
-
-class ServerChat(Chat):
+class RemoteChat(Chat):
     """Hanging up cancels a request."""
 
     supports_tools = True  # until the warm-up shows otherwise
@@ -53,24 +38,11 @@ class ServerChat(Chat):
         extra: Mapping[str, Any] | None = None,
         timeout_s: float | None = None,
     ) -> None:
-        base = httpx2.URL(url.rstrip("/").removesuffix("/chat/completions"))
-        limits = httpx2.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_S)  # admission bounds the calls
-        self._client = openai.AsyncOpenAI(
-            base_url=base.join("/v1") if base.path == "/" else base,
-            api_key=api_key or "unused",
-            timeout=None,  # it counts bytes, and we count tokens
-            max_retries=0,  # its waits know nothing of a caller's patience
-            http_client=openai.DefaultAsyncHttpxClient(limits=limits),
-        )
-        # What the SDK finds in the environment is meant for OpenAI. `Received` cannot read a compressed answer.
-        unwanted = ["OpenAI-Organization", "OpenAI-Project", *([] if api_key else ["Authorization"])]
-        headers = {"Accept-Encoding": "identity"} | dict.fromkeys(unwanted, openai.omit)
-        self._options: openai.RequestOptions = {"headers": headers}
-        self._model, self._api_key, self._extra = model, api_key, dict(extra or {})
+        self._server = self.connect("llm", url, api_key)
+        self._model, self._extra = model, dict(extra or {})
         self._timeout_s = timeout_s or TIMEOUT_S
         self._warming: asyncio.Task[ServerFailure | None] | None = None
         self._warm_by = 0.0  # nobody waits for the warm-up beyond this
-        self._busy_until, self._busy_status = 0.0, 0  # from the last Retry-After
         # What its answers have shown:
         self._is_ollama = self._reasons = self._starts_in_thought = False
 
@@ -87,7 +59,7 @@ class ServerChat(Chat):
         if self._model is None:
             assert self._warming
             failure = self._warming.result() if self._warming.done() else None
-            raise failure or ServerFailure(f"sent nothing for {self._timeout_s:g} s")
+            raise failure or self._server.failure(f"sent nothing for {self._timeout_s:g} s")
         tools = offered_tools(request, self.supports_tools)
         try:
             while True:
@@ -105,18 +77,18 @@ class ServerChat(Chat):
                 log.warning("%s It said: %s", failure.message, failure.detail)
             raise
         if ran_out and (self._reasons or request.max_tokens is None):
-            raise ServerFailure("used up its tokens before it had an answer")
+            raise self._server.failure("used up its tokens before it had an answer")
         if tools and request.tool_choice != "auto" and not calls and not completion.truncated:
-            raise ServerFailure("called no tool, though tool_choice required one")
+            raise self._server.failure("called no tool, though tool_choice required one")
         for call in calls:
             yield call
         yield completion.finish()
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         if self._warming:
             self._warming.cancel()
             await asyncio.wait([self._warming])
-        await self._client.close()
+        await super().aclose()
 
     def _most_spoken(self, request: ChatRequest) -> int:
         chosen = next(filter(None, map(self._extra.get, LIMIT_FIELDS)), MAX_TOKENS)
@@ -153,8 +125,7 @@ class ServerChat(Chat):
         deadline = loop.time() + timeout_s
         with self._failures_named(timeout_s):
             async with asyncio.timeout_at(deadline):
-                chunks = await self._post(body, deadline)
-            chunks.response.stream = received = Received(chunks.response.stream)
+                chunks, received = await self._server.stream("/chat/completions", body, deadline)
             async with chunks:
                 while not completion.over_limit:
                     async with asyncio.timeout_at(deadline):
@@ -167,7 +138,7 @@ class ServerChat(Chat):
                     if completion.tokens > tokens:
                         deadline = loop.time() + timeout_s
         if not (completion.finish_reason or completion.over_limit or received.done):
-            raise ServerFailure("hung up in the middle of its answer")
+            raise self._server.failure("hung up in the middle of its answer")
         if text := completion.thoughts.finish(completion.truncated):
             completion.spoken += 1
             yield text
@@ -176,53 +147,17 @@ class ServerChat(Chat):
         if not completion.truncated:
             self._starts_in_thought = completion.began_in_thought
 
-    async def _post(self, body: dict[str, Any], deadline: float) -> openai.AsyncStream[object]:
-        """Waits as `Retry-After` asks, for all calls, or fails at once if the deadline would pass meanwhile."""
-        loop, reconnected = asyncio.get_running_loop(), False
-        while self._busy_until < deadline:
-            await asyncio.sleep(max(0, self._busy_until - loop.time()))
-            try:
-                return await self._client.post(
-                    "/chat/completions",
-                    body=body,
-                    options=self._options,
-                    cast_to=object,
-                    stream=True,
-                    stream_cls=openai.AsyncStream[object],
-                )
-            except openai.APIConnectionError:  # the server may have closed a kept connection just as we used it
-                if reconnected:
-                    raise
-                reconnected = True
-            except openai.APIStatusError as error:
-                if error.status_code not in (429, 503) or (wait_s := _retry_after(error.response.headers)) is None:
-                    raise
-                self._busy_until, self._busy_status = loop.time() + wait_s, error.status_code
-        left_s = self._busy_until - loop.time()
-        raise ServerFailure(f"answered with status {self._busy_status}, and asked us to wait {left_s:.0f} s")
-
     @contextlib.contextmanager
     def _failures_named(self, timeout_s: float) -> Iterator[None]:
-        try:
-            yield
-        except TimeoutError:
-            if self._is_ollama and self._warming and self._warming.done():  # it unloads a model that has been idle
-                self._warming = asyncio.create_task(self._warm_up())
-            raise ServerFailure(f"sent nothing for {timeout_s:g} s") from None
-        except openai.APIStatusError as error:
-            status = error.status_code
-            raise ServerFailure(f"answered with status {status}", status, self._detail(error)) from None
-        except (openai.APIConnectionError, httpx2.HTTPError) as error:
-            cause = type(error.__cause__ or error).__name__
-            raise ServerFailure(f"could not be reached, or hung up ({cause})") from None
-        except openai.APIError as error:  # vLLM reports a late failure as an event, after status 200
-            raise ServerFailure("failed in the middle of its answer", detail=self._detail(error)) from None
-        except (ValueError, LookupError, TypeError, RecursionError):
-            raise ServerFailure("sent something that is not a chat completion") from None
-
-    def _detail(self, error: openai.APIError) -> str:
-        said = error.message.replace(self._api_key, "***") if self._api_key else error.message
-        return " ".join(said.split())[:500]
+        with self._server.failures_named(
+            f"sent nothing for {timeout_s:g} s", "something that is not a chat completion"
+        ):
+            try:
+                yield
+            except TimeoutError:
+                if self._is_ollama and self._warming and self._warming.done():  # it unloads a model that has been idle
+                    self._warming = asyncio.create_task(self._warm_up())
+                raise
 
     async def _warm_up(self) -> ServerFailure | None:
         """Have the server load the model, and find out whether it takes tools and whether it reasons."""
@@ -244,9 +179,9 @@ class ServerChat(Chat):
 
     async def _listed_models(self) -> list[str]:
         with self._failures_named(self._timeout_s):
-            names = [str(model["id"]) for model in (await self._get("/models"))["data"] or ()]
+            names = [str(model["id"]) for model in (await self._server.get("/models", self._timeout_s))["data"] or ()]
         if not names:
-            raise ServerFailure("has no models")
+            raise self._server.failure("has no models")
         return sorted(names, key=lambda name: "embed" in name.lower())[:MAX_MODELS]
 
     async def _try_model(self, model: str) -> None:
@@ -271,44 +206,9 @@ class ServerChat(Chat):
 
     async def _template_takes_tools(self, model: str) -> bool:
         """llama.cpp accepts tools even when the model's template drops them, but it says so on a page of its own."""
-        url = self._client.base_url.join("../props").copy_set_param("model", model)
+        url = self._server.client.base_url.join("../props").copy_set_param("model", model)
         try:
             with self._failures_named(self._timeout_s):
-                return bool((await self._get(str(url)))["chat_template_caps"]["supports_tools"])
+                return bool((await self._server.get(str(url), self._timeout_s))["chat_template_caps"]["supports_tools"])
         except ServerFailure:  # an older release, or a proxy that hides the page
             return True
-
-    async def _get(self, path: str) -> Any:
-        async with asyncio.timeout(self._timeout_s):
-            return await self._client.get(path, cast_to=object, options=self._options)
-
-
-class Received(httpx2.AsyncByteStream):
-    """An answer's bytes on their way to the SDK, which neither bounds them nor tells `[DONE]` from a cut stream."""
-
-    def __init__(self, source: Any) -> None:
-        self._source, self._count, self._tail = source, 0, b""
-
-    @property
-    def done(self) -> bool:
-        return b"[DONE]" in self._tail
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        async for data in self._source:
-            self._count, self._tail = self._count + len(data), (self._tail + data)[-32:]
-            if self._count > MAX_BYTES:
-                raise ValueError("an endless answer")
-            yield data
-
-    async def aclose(self) -> None:
-        await self._source.aclose()
-
-
-def _retry_after(headers: httpx2.Headers) -> float | None:
-    """The header holds seconds or a date."""
-    value = headers.get("retry-after", "")
-    try:
-        seconds = float(value) if value[:1].isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
-    except ValueError:
-        return None
-    return min(max(seconds, 0.25), MAX_RETRY_AFTER_S)  # "0" must not become a flood

@@ -4,12 +4,12 @@ Gemma's and Mistral's templates want the user first and the roles to alternate. 
 results and the words after them as one turn. Qwen's and Mistral's allow a system message only at the start.
 """
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from duplex.backends.llm.base import ChatRequest, Message
 from duplex.errors import DuplexError
+from duplex.tools import parse_arguments
 
 SYSTEM_ROLES = ("system", "developer")
 OPENING = "Hello."  # the user's words before a greeting
@@ -59,11 +59,7 @@ def offered_tools(request: ChatRequest, supports_tools: bool) -> list[dict[str, 
 
 def arguments_of(text: str) -> dict[str, Any]:
     """Servers parse the arguments of earlier calls, and refuse the whole request if one is not a JSON object."""
-    try:
-        arguments = json.loads(text)
-    except (ValueError, RecursionError):
-        return {}
-    return arguments if isinstance(arguments, dict) else {}
+    return parse_arguments(text) or {}
 
 
 def _with_results_after_calls(history: list[Message]) -> Iterator[Message]:

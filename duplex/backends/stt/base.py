@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from duplex.backends.base import Backend
 from duplex.events import WarningEvent
 from duplex.frames import SAMPLE_RATE, Pcm
 from duplex.streaming.resample import Resampler
-from duplex.system.process import ModelProcess
 
 RATE = 16_000  # every transcriber's
 SHORT_S = 0.7  # of speech: a word or two, which is too little to tell a language by
@@ -34,16 +34,10 @@ class Hints:
         return self.language or (self.likely_language if speech_seconds(pcm) < SHORT_S else None)
 
 
-class Transcriber(ABC):
-    seconds_per_turn = 0.0  # of this machine's time
-    processes: tuple[ModelProcess, ...] = ()
-
+class Transcriber(Backend, ABC):
     @property
     @abstractmethod
     def name(self) -> str: ...
-
-    def wait_until_loaded(self) -> None:  # noqa: B027
-        """It may go on loading after it is made. Call this before anything else."""
 
     @abstractmethod
     async def hear(self, pcm: Pcm, hints: Hints) -> Transcription:
@@ -52,12 +46,6 @@ class Transcriber(ABC):
     @abstractmethod
     def check(self, language: str | None, vocabulary: tuple[str, ...]) -> list[WarningEvent]:
         """Raises for a call's options that would give wrong words, and warns of those that it follows in part."""
-
-    @abstractmethod
-    async def close(self) -> None: ...
-
-    def abandon(self) -> None:  # noqa: B027
-        """Like `close`, for a start that failed before there was an event loop."""
 
 
 def downsample(pcm: Pcm) -> Pcm:

@@ -1,6 +1,5 @@
 """Whisper or Parakeet, in a process of its own. This side of it imports neither them nor torch."""
 
-import asyncio
 import logging
 import sys
 from dataclasses import dataclass
@@ -29,17 +28,16 @@ class Loaded:
 
 
 class LocalTranscriber(Transcriber):
-    """With no `name`, the process picks the best model that this machine is quick enough for."""
+    """With no `name`, it is Parakeet on a GPU that has room for it, and otherwise Whisper."""
 
     def __init__(self, name: str | None, device: str | None) -> None:
         device = "cpu" if _gpu_is_full(device) else device
         self.process = ModelProcess("duplex.backends.stt.recognizer.Recognizer", name, device, role="transcriber")
         self.processes = (self.process,)
         self._arguments = name, device
-        self._loading = self.process.submit("describe")
 
-    def wait_until_loaded(self) -> None:
-        self._loaded: Loaded = self._loading.result()
+    def load(self) -> None:
+        self._loaded: Loaded = self.process.submit("describe").result()
         self.seconds_per_turn = self._loaded.seconds_per_turn
         self.process.set_arguments(*self._arguments, self.name)  # a replacement must not choose differently
         log.info("Transcribing with %s on %s.", self.name, self._loaded.device)
@@ -65,12 +63,6 @@ class LocalTranscriber(Transcriber):
 
     async def hear(self, pcm: Pcm, hints: Hints) -> Transcription:
         return Transcription(*await self.process.call("hear", pcm, hints))
-
-    async def close(self) -> None:
-        await asyncio.to_thread(self.process.close)
-
-    def abandon(self) -> None:
-        self.process.close()
 
 
 def _gpu_is_full(device: str | None) -> bool:

@@ -9,7 +9,6 @@ import torch
 
 from duplex.backends.pretrained import pretrained
 from duplex.backends.stt.base import Hints, Transcription
-from duplex.backends.stt.int8 import Int8Linear, has_int8
 from duplex.backends.stt.local import FREE_BYTES, Loaded
 from duplex.errors import DuplexError
 from duplex.frames import SAMPLE_RATE, Pcm
@@ -21,10 +20,7 @@ if TYPE_CHECKING:
 
 WHISPER = "openai/whisper-base"
 PARAKEET = "nvidia/parakeet-tdt-0.6b-v3"
-PARAKEET_WEIGHTS, PARAKEET_FRAMES_PER_S = 600e6, 12.5
 TURN_S, TURN_TOKENS = 4, 14  # a usual turn
-# For Parakeet's products on such a turn. The rest takes as long again, and all must fit in the silence that ends it.
-QUICK_S = 0.15
 MAX_THREADS = 8  # a turn's matrices are too small for more
 
 log = logging.getLogger("duplex")
@@ -35,7 +31,7 @@ class Recognizer:
         """`chosen` is what an earlier process took for lack of a `name`."""
         torch.set_num_threads(min(torch.get_num_threads(), MAX_THREADS))
         self._device = device = _device(device)
-        wants_parakeet = not name and (chosen == PARAKEET if chosen else quick_enough_for_parakeet(device))
+        wants_parakeet = not name and (chosen == PARAKEET if chosen else device != "cpu")
         self._name = name or WHISPER
         self._model = load(self._name, device)
         if wants_parakeet:
@@ -81,20 +77,3 @@ def _device(wanted: str | None) -> str:
     """A GPU only if it has room: a chat server may have taken most of it."""
     device = choose_device(wanted if torch.cuda.is_available() else "cpu")
     return str(device) if device.type == "cuda" and free_bytes(device) >= FREE_BYTES else "cpu"
-
-
-def quick_enough_for_parakeet(device: str) -> bool:
-    if device != "cpu":
-        return True
-    return has_int8() and free_bytes(torch.device("cpu")) >= FREE_BYTES and parakeet_seconds() <= QUICK_S
-
-
-def parakeet_seconds() -> float:
-    """An estimate of its products for a usual turn, from a matrix of its largest shape. Nothing is downloaded."""
-    weight, x = torch.ones(4096, 1024), torch.ones(int(TURN_S * PARAKEET_FRAMES_PER_S), 1024)
-    linear, times = Int8Linear(weight), []
-    for _ in range(20):  # the best of many, since other models may be loading
-        started = time.perf_counter()
-        linear(x)
-        times.append(time.perf_counter() - started)
-    return min(times) * PARAKEET_WEIGHTS / weight.numel()

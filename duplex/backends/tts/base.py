@@ -6,6 +6,7 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 
+from duplex.backends.base import Backend
 from duplex.backends.tts.clauses import Clauses
 from duplex.backends.tts.job import Clause, Need, SynthesisJob, Voice
 from duplex.backends.tts.stream import SpeakerStream, clause_of, voice_for
@@ -24,7 +25,7 @@ OPENING_CHARACTERS = 1000  # of an anticipated text, in which to look for its fi
 log = logging.getLogger("duplex")
 
 
-class TextToSpeech(Model[SpeakerStream]):
+class TextToSpeech(Backend, Model[SpeakerStream]):
     def __init__(self, sessions: int) -> None:
         self.info = ModelInfo(NAME, modes=("turn",), takes_clips=False, needs_answerer=True)
         self.capacity = Capacity(sessions, context=0, pages=0)

@@ -7,17 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from duplex.backends.tts.base import NAME, TextToSpeech
+from duplex.backends.tts.base import TextToSpeech
 from duplex.backends.tts.job import SynthesisJob
 from duplex.backends.tts.piper import language_of, synthesise
-from duplex.backends.tts.stream import SpeakerStream
 from duplex.errors import DuplexError
 from duplex.frames import Pcm
 from duplex.options import EngineOptions
 from duplex.system.hub import hub_file
 from duplex.system.process import ModelProcess
-
-__all__ = ["NAME", "PiperSpeaker", "SpeakerStream"]
 
 REPOSITORY = "rhasspy/piper-voices"
 VOICES = {"ljspeech": "en_US", "john": "en_US"}
@@ -89,7 +86,7 @@ class PiperSpeaker(TextToSpeech):
 
     def close(self) -> None:
         self._queue.close()
-        self._process.close()
+        super().close()
 
 
 def download_voice(name: str) -> Path:

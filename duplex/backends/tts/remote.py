@@ -6,14 +6,13 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine
 from typing import Any
-from urllib.parse import urlsplit
 
 from duplex.backends.tts.base import TextToSpeech
 from duplex.backends.tts.job import Clause, SynthesisJob
 from duplex.backends.tts.wav import WavDecoder
-from duplex.errors import DuplexError
+from duplex.errors import ServerFailure
 from duplex.frames import SAMPLE_RATE
 from duplex.options import EngineOptions
 
@@ -21,38 +20,11 @@ MAX_SESSIONS = 256
 TIMEOUT_S = 8.0  # for a clause's first audio, and between its parts
 FIRST_TIMEOUT_S = 60.0  # a server may load its model on the first request
 MAX_ACCEPTED = 256  # voices that the server does not list, and has been found to take
-OPENAI_VOICES = (
-    "alloy",
-    "ash",
-    "ballad",
-    "cedar",
-    "coral",
-    "echo",
-    "fable",
-    "marin",
-    "nova",
-    "onyx",
-    "sage",
-    "shimmer",
-    "verse",
-)
+OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
 # A Kokoro voice's first letter is its language: af_heart, ef_dora.
 KOKORO_LANGUAGES = dict(zip("abefhijpz", ("en", "en", "es", "fr", "hi", "it", "ja", "pt", "zh"), strict=True))
-ADVICE = {
-    400: "Check tts_model, the voice and the speed.",
-    401: "Check tts_api_key.",
-    403: "Check tts_api_key.",
-    404: "Check tts_url and tts_model.",
-    422: "Check tts_model, the voice and the speed.",
-}
 
 log = logging.getLogger("duplex")
-
-
-class ServerFailure(DuplexError):
-    def __init__(self, what: str, status: int | None = None, is_down: bool = False) -> None:
-        super().__init__("speech_failed", f"The speech server {what}. {ADVICE.get(status or 0, '')}".strip())
-        self.status, self.is_down = status, is_down
 
 
 class RemoteSpeaker(TextToSpeech):
@@ -60,14 +32,7 @@ class RemoteSpeaker(TextToSpeech):
 
     def __init__(self, url: str, options: EngineOptions) -> None:
         super().__init__(options.max_sessions or MAX_SESSIONS)
-        try:
-            import openai
-        except ImportError:
-            raise DuplexError("missing_dependency", "tts_url needs openai, from the cascade extra.") from None
-        url = url.rstrip("/").removesuffix("/audio/speech")
-        base_url = url if urlsplit(url).path else f"{url}/v1"
-        # Given no key, the SDK would send OPENAI_API_KEY, which is not for this server.
-        self._client = openai.AsyncOpenAI(base_url=base_url, api_key=options.tts_api_key or "none", max_retries=1)
+        self._server = self.connect("tts", url, options.tts_api_key)
         self._model = options.tts_model or ""
         self._accepted: set[str] = set()
         self._loop = asyncio.new_event_loop()
@@ -107,7 +72,7 @@ class RemoteSpeaker(TextToSpeech):
             speaking = [each for each in models if each.get("task") == "text-to-speech" or "tts" in each["id"].lower()]
             self._model = next((each["id"] for each in speaking or models), "tts-1")
         own = next((each.get("voices") for each in models if each["id"] == self._model), None)  # as in speaches
-        voices = _entries(own) or await self._list("audio/voices", "voices") or _entries(list(OPENAI_VOICES))
+        voices = _entries(own) or await self._list("audio/voices", "voices") or _entries(OPENAI_VOICES.split())
         languages = {voice["id"]: _language_of(voice) for voice in voices}
         names = sorted(languages, key=lambda name: languages[name] != "en")  # the first is the default
         await self._speak(SynthesisJob(Clause("Ready.", names[0])), FIRST_TIMEOUT_S)
@@ -117,9 +82,8 @@ class RemoteSpeaker(TextToSpeech):
     async def _list(self, path: str, field: str) -> list[dict[str, Any]]:
         """Nothing, if the server has no such list."""
         try:
-            with _explained(TIMEOUT_S):
-                async with asyncio.timeout(TIMEOUT_S):
-                    body = await self._client.get(path, cast_to=object)
+            with self._server.failures_named(f"took over {TIMEOUT_S:g} s to answer"):
+                body = await self._server.get(path, TIMEOUT_S)
         except ServerFailure as error:
             if error.is_down:
                 raise
@@ -143,21 +107,23 @@ class RemoteSpeaker(TextToSpeech):
         clause, decoder, clock = job.clause, WavDecoder(), self._loop.time
         most_s = 10 + 3 * job.expected_length / SAMPLE_RATE
         # vLLM-Omni streams only when asked to, and refuses to at any other speed.
-        extra: dict[str, Any] = {"stream_format": "audio"} if clause.speed == 1 else {"speed": clause.speed}
-        request = self._client.audio.speech.with_streaming_response.create(
-            model=self._model, voice=str(clause.voice), input=clause.text, response_format="wav", **extra
-        )
-        with _explained(timeout_s):
-            deadline = clock() + timeout_s
-            async with asyncio.timeout_at(deadline) as timeout, request as response:
+        fields: dict[str, Any] = {"stream_format": "audio"} if clause.speed == 1 else {"speed": clause.speed}
+        fields |= {"model": self._model, "voice": str(clause.voice), "input": clause.text, "response_format": "wav"}
+        speech, deadline = self._server.client.audio.speech.with_streaming_response, clock() + timeout_s
+        with self._server.failures_named(f"took over {timeout_s:g} s to answer or to go on"):
+            async with asyncio.timeout_at(deadline) as timeout, contextlib.AsyncExitStack() as stack:
+                response = await self._server.send(
+                    lambda: stack.enter_async_context(speech.create(**fields, extra_headers=self._server.headers)),
+                    deadline,
+                )
                 async for data in response.iter_bytes():
                     job.add(decoder.push(data))
                     if decoder.seconds > most_s:
-                        raise ServerFailure(f"sent over {most_s:.0f} s of audio for one clause")
+                        raise self._server.failure(f"sent over {most_s:.0f} s of audio for one clause")
                     # Only audio earns more time, so a trickle of bytes cannot keep a request alive.
                     timeout.reschedule(min(clock() + timeout_s, deadline + 2 * decoder.seconds))
         if not decoder.seconds:
-            raise ServerFailure("sent no audio")
+            raise self._server.failure("sent no audio")
         job.add(decoder.flush())
         job.finish()
 
@@ -173,28 +139,8 @@ class RemoteSpeaker(TextToSpeech):
         for request in requests:
             request.cancel()
         await asyncio.gather(*requests, return_exceptions=True)
-        await self._client.close()
+        await self._server.client.close()
         await self._loop.shutdown_asyncgens()
-
-
-@contextlib.contextmanager
-def _explained(timeout_s: float) -> Iterator[None]:
-    import openai
-
-    try:
-        yield
-    except ServerFailure:
-        raise
-    except TimeoutError:
-        raise ServerFailure(f"took over {timeout_s:g} s to answer or to go on", is_down=True) from None
-    except openai.APIStatusError as error:  # the body is left out: it may quote a key, and callers see this
-        status = error.status_code
-        raise ServerFailure(f"answered with status {status}", status, is_down=status in (502, 503, 504)) from None
-    except ValueError as error:
-        raise ServerFailure(f"sent {error}") from None
-    except Exception as error:  # once a body has begun, the SDK lets its HTTP library's own errors through
-        kind = type(error.__cause__ or error).__name__
-        raise ServerFailure(f"could not be reached, or hung up ({kind})", is_down=True) from None
 
 
 def _entries(listed: object) -> list[dict[str, Any]]:

@@ -145,8 +145,8 @@ def _allowed_formats(geometry: Geometry, options: EngineOptions, on_gpu: bool) -
         dtypes = [getattr(torch, options.dtype)]
     else:
         dtypes = [torch.bfloat16] if on_gpu else [torch.float32, torch.bfloat16]
-    asked_weights = options.weight_bits or (8 if options.int8_weights else None)
-    asked_cache = options.cache_bits or (8 if options.int8_cache else None)
+    asked_weights = options.weight_bits
+    asked_cache = options.cache_bits
     head_dim = geometry.temporal.head_dim
     for weight_bits, cache_bits in WIDEST_FIRST:
         if asked_weights not in (None, weight_bits) or asked_cache not in (None, cache_bits):

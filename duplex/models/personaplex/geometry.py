@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from duplex.errors import DuplexError
-from duplex.options import SILENCE_MS
+from duplex.options.session import SILENCE_MS
 from duplex.prefill.columns import CARD, CODES, DELAYS
 from duplex.system.hub import damaged_file
 

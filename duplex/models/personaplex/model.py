@@ -12,19 +12,21 @@ from torch import Tensor
 
 from duplex.cache.pages import PAGE
 from duplex.errors import DuplexError
-from duplex.frames import FRAME_SAMPLES, SILENT_FRAME, Pcm, Tokens, level
+from duplex.frames import FRAME_SAMPLES, SILENT_FRAME, Pcm, Said, Tokens, level
 from duplex.kernels.ops import layout_invariant
-from duplex.models.base import ModelInfo, Output, PagedModel, Row, Span
+from duplex.models.base import ModelInfo, Output, PagedModel, Row, Scorer, Span
 from duplex.models.personaplex.attention import Placement
 from duplex.models.personaplex.lora import Routing
 from duplex.models.personaplex.mimi import CodecState, Cursor
 from duplex.models.personaplex.network import MAX_ENCODE_FRAMES, Memory, Network
-from duplex.models.personaplex.packed import PackedCursor, Segment, in_batches
+from duplex.models.personaplex.packed import PackedCursor, Segment
 from duplex.models.personaplex.runner import HostInputs, Runner
 from duplex.models.personaplex.stream import PersonaPlexStream, uniforms
 from duplex.models.personaplex.text import Tokenizer
 from duplex.models.personaplex.voices import Loader, Voices
 from duplex.options import SessionOptions
+from duplex.prefill.openings import Openings
+from duplex.prefill.packing import in_batches, lay_out
 from duplex.prefill.persona import NO_PERSONA, NO_VOICE, Persona, build_persona, wrap_prompt
 from duplex.scheduler.job import Capacity, Move
 from duplex.system.share import pause_thread
@@ -59,6 +61,7 @@ class PersonaPlex(PagedModel[PersonaPlexStream]):
         self.tokenizer, self._pin = tokenizer, pin
         self._voices = Voices(voices, network.geometry, self.encode_clip)
         self._encoding_clip = threading.Lock()
+        self.openings = Openings()
         on_gpu = network.device.type == "cuda"
         self._clip_stream = torch.cuda.Stream(network.device) if on_gpu else None
         self._copy_stream = torch.cuda.Stream(network.device) if on_gpu else None
@@ -82,7 +85,7 @@ class PersonaPlex(PagedModel[PersonaPlexStream]):
         """
         self.fixed_batch = self.capacity.sessions if self.network.device.type == "cuda" else 1
         self.runner.ops = layout_invariant(self.runner.ops)
-        self.info = dataclasses.replace(self.info, batch_invariant=True)
+        self.info = dataclasses.replace(self.info, batch_invariant=True, chunk_frames=CHUNK)
 
     def prepare(self, prompt: str | None, voice: str | bytes | None) -> Persona:
         geometry, names = self.network.geometry, self._voices.names
@@ -105,6 +108,13 @@ class PersonaPlex(PagedModel[PersonaPlexStream]):
                 "or use a shorter voice clip.",
             )
         return persona
+
+    def scorer(
+        self, persona: Persona, lora: str | None, sides: Sequence[Pcm | Tokens], text: list[Said] | None
+    ) -> Scorer:
+        from duplex.models.personaplex.scoring import RecordingScorer  # which stands on this class
+
+        return RecordingScorer(self, persona, lora, sides, text)
 
     def warm_up(self) -> None:
         if self.info.takes_clips:
@@ -224,15 +234,7 @@ class PersonaPlex(PagedModel[PersonaPlexStream]):
 
     def place(self, spans: Sequence[Span[PersonaPlexStream]]) -> Placement:
         """Where packed spans go in the cache."""
-        tables = np.zeros((len(spans), max(len(span.table.pages) for span in spans)), np.int64)
-        descriptions, start = [], 0
-        for row, span in zip(tables, spans, strict=True):
-            row[: len(span.table.pages)] = span.table.pages
-            descriptions.append([start, span.count, span.table.length, span.table.pinned, span.table.skipped])
-            start += span.count
-        positions = np.concatenate([span.table.length + np.arange(span.count) for span in spans])
-        slots = np.concatenate([span.table.slots(span.count) for span in spans])
-        arrays = map(self._upload, (positions, slots, tables, descriptions))
+        arrays = map(self._upload, lay_out([(span.table, span.count) for span in spans]))
         # Even the shortest span takes the prefill kernel: any other would be compiled in the middle of a call.
         longest = max(PAGE, *(span.count for span in spans))
         return Placement(next(arrays), next(arrays), next(arrays), next(arrays), longest)

@@ -1,35 +1,16 @@
 """Streams of different lengths in one pass through the codec, with no padding: every frame is a row of the batch."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from duplex.cache.pages import PAGE
-from duplex.frames import FRAME_SAMPLES, Pcm
 from duplex.models.personaplex.attention import Placement
 from duplex.models.personaplex.conv import Carry
 from duplex.models.personaplex.mimi import STEPS, CodecState, Cursor
-
-S = TypeVar("S")
-
-
-def in_batches(audio: Sequence[tuple[S, Pcm]], most_frames: int) -> Iterator[list[tuple[S, Pcm]]]:
-    """The same streams and audio in as few batches as hold them. A stream may be split between batches."""
-    batch: list[tuple[S, Pcm]] = []
-    room = most_frames * FRAME_SAMPLES
-    for stream, pcm in audio:
-        while len(pcm):
-            part, pcm = pcm[:room], pcm[room:]
-            batch.append((stream, part))
-            room -= len(part)
-            if not room:
-                yield batch
-                batch, room = [], most_frames * FRAME_SAMPLES
-    if batch:
-        yield batch
 
 
 class Segment(NamedTuple):

@@ -1,55 +1,26 @@
 """How likely a recorded conversation is to the model, by prefill and with no stepping."""
 
 import hashlib
-import secrets
-from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from duplex.cache.pages import PAGE, PageTable
 from duplex.errors import DuplexError
-from duplex.frames import FRAME_SAMPLES, Pcm, Tokens
-from duplex.models.base import Span
+from duplex.frames import FRAME_SAMPLES, Pcm, Said, Tokens
+from duplex.models.base import Scores, Span
 from duplex.models.personaplex.model import PersonaPlex
 from duplex.models.personaplex.packed import Segment
 from duplex.models.personaplex.stepper import Stepper
 from duplex.models.personaplex.stream import PersonaPlexStream
+from duplex.models.personaplex.text import text_stream
 from duplex.options import SessionOptions
-from duplex.prefill.columns import CODES, DELAYED, held_frames, initial_frame, to_columns
+from duplex.prefill.columns import DELAYED, held_frames, initial_frame, to_columns
+from duplex.prefill.openings import PREDICTED, Floats, ScoredPage
 from duplex.prefill.persona import Persona
-from duplex.scheduler.residency import MAX_PREFIX_PAGES
-
-PREDICTED = 1 + CODES  # the text and the agent's codes
-
-Floats = NDArray[np.float32]
-
-
-@dataclass
-class ScoredPage:
-    """Sharing a page skips the pass that scores it, so a page is shared only under a key that comes with its scores."""
-
-    key: bytes = field(default_factory=lambda: secrets.token_bytes(16))
-    scores: Floats = field(default_factory=lambda: np.zeros((PAGE, PREDICTED), np.float32))
-
-
-class Openings:
-    """The pages that recordings have begun with, by a hash of all that their scores depend on."""
-
-    def __init__(self) -> None:
-        self._pages: OrderedDict[bytes, ScoredPage] = OrderedDict()
-
-    def page(self, digest: bytes) -> ScoredPage:
-        page = self._pages.setdefault(digest, ScoredPage())
-        self._pages.move_to_end(digest)
-        if len(self._pages) > MAX_PREFIX_PAGES:
-            self._pages.popitem(last=False)
-        return page
 
 
 class RecordingScorer:
@@ -60,13 +31,20 @@ class RecordingScorer:
     def __init__(
         self,
         model: PersonaPlex,
-        openings: Openings,
         persona: Persona,
         lora: str | None,
-        text: Tokens,
         sides: Sequence[Pcm | Tokens],
+        said: list[Said] | None,
     ) -> None:
-        self._model, self._openings, self._persona, self._lora, self._text = model, openings, persona, lora, text
+        frames = len(sides[0]) // (FRAME_SAMPLES if sides[0].ndim == 1 else 1)
+        text = text_stream(model.tokenizer, said or [], frames, model.network.geometry.text_card)
+        self._model, self._persona, self._lora, self._text, self._has_text = (
+            model,
+            persona,
+            lora,
+            text,
+            said is not None,
+        )
         self._sides = sides
         self._codes: list[list[Tokens]] = [[np.asarray(side, np.int64)] if side.ndim == 2 else [] for side in sides]
         self._encoded = [len(text) * (side.ndim == 2) for side in sides]
@@ -85,17 +63,12 @@ class RecordingScorer:
         encodable = [done for done, side in zip(self._encoded, self._sides, strict=True) if side.ndim == 1]
         return (sum(encodable) + self._reached) / (len(encodable) * len(self._text) + len(self._rows))
 
-    @property
-    def reused_frames(self) -> int:
-        """Of the conversation, whose pages and scores came from an earlier recording."""
-        return max(0, len(self._text) - self._scored)
-
-    @property
-    def scores(self) -> Floats:
-        """[frames, 9]. A frame's delayed codes are predicted one position after its text and its first code."""
+    def result(self) -> Scores:
         for start, page in self._pages.items():
             self._rows[start : start + PAGE] = page.scores
-        return np.where(DELAYED[:PREDICTED], self._rows[self._start :], self._rows[self._start - 1 : -1])
+        # A frame's delayed codes are predicted one position after its text and its first code.
+        scores = np.where(DELAYED[:PREDICTED], self._rows[self._start :], self._rows[self._start - 1 : -1])
+        return Scores(scores[:, 1:], scores[:, 0] if self._has_text else None, max(0, len(self._text) - self._scored))
 
     def open(self, slot: int) -> PersonaPlexStream:
         self._stream = self._model.open(self._persona, SessionOptions(mode="turn", lora=self._lora), slot)
@@ -136,7 +109,7 @@ class RecordingScorer:
             running.update(self._persona.embeddings.float().cpu().numpy().tobytes())
         for start in range(len(keys) * PAGE, min(len(self._rows) - PAGE, self._model.capacity.context - PAGE), PAGE):
             running.update(columns[start : start + PAGE + 1].tobytes())
-            self._pages[start] = self._openings.page(running.digest())
+            self._pages[start] = self._model.openings.page(running.digest())
         self._stream.prefix_keys = [*keys, *(page.key for page in self._pages.values())]
 
     def _score(self, span: Span[PersonaPlexStream]) -> None:

@@ -21,7 +21,7 @@ from torch import Tensor
 from duplex.errors import DuplexError
 from duplex.frames import FRAME_SAMPLES, SAMPLE_RATE, Pcm, Tokens
 from duplex.models.personaplex.geometry import Geometry
-from duplex.options import MAX_VOICE_BYTES
+from duplex.options.session import MAX_VOICE_BYTES
 from duplex.prefill.columns import CARD, DELAYED, STREAMS, TEXT
 from duplex.prefill.persona import Voice, quiet_frames, voice_from_codes
 from duplex.streaming.files import AUDIO_SUFFIXES, AudioFile

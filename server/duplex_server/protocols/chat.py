@@ -1,28 +1,27 @@
 """/api/chat, the protocol of Moshi and PersonaPlex: binary messages whose first byte is their kind."""
 
-import asyncio
 import enum
-import time
 from collections.abc import Mapping
 from typing import Any
 
 from duplex.errors import DuplexError
-from duplex.events import AudioEvent, ErrorEvent, TextEvent, TurnEvent
-from duplex.frames import FRAME_S, SILENT_FRAME, Pcm
-from duplex.hosting import HostedSession
+from duplex.events import AudioEvent, ClientEvent, ErrorEvent, TextEvent
+from duplex.frames import FRAME_MS, SILENT_FRAME, Pcm
 from duplex.models.base import ModelInfo
-from duplex.options import check_session_options
+from duplex.options import SessionOptions, check_session_options
 from duplex.streaming.opus import OpusDecoder, OpusEncoder
-from duplex.streaming.reading import pieces
-from duplex.system.share import pause
-from duplex_server.gateway import Gateway
+from duplex.streaming.playout import Playout
+from duplex_server.gateway import CallRequest, Gateway
+from duplex_server.protocols.base import Message, Protocol, Steps
 from duplex_server.protocols.voices import voice_for
-from duplex_server.transports.websocket import Peer, Protocol, first_to_finish
+from duplex_server.reading import pieces
 
 PATH = "/api/chat"
 PING_S = 5.0  # the web page hangs up after 10 s without a message
 MAX_FAULTS = 100  # a client that has sent this many bad messages or pages speaks some other protocol
+GIVING_UP = f"Hanging up after {MAX_FAULTS} errors. The last: "
 OGG_PIECE_BYTES = 4096  # 150 empty pages
+NO_SAMPLES = SILENT_FRAME[:0]
 
 SAMPLING = {
     "text_temperature": ("text_temperature", float),
@@ -34,14 +33,6 @@ SAMPLING = {
 
 class Kind(enum.IntEnum):
     HANDSHAKE, AUDIO, TEXT, CONTROL, METADATA, ERROR, PING = range(7)
-
-
-def message(kind: Kind, payload: bytes = b"") -> bytes:
-    return bytes([kind]) + payload
-
-
-def fatal(error: DuplexError) -> bytes:
-    return message(Kind.ERROR, error.message.encode())
 
 
 def session_options(query: Mapping[str, str], model: ModelInfo) -> dict[str, Any]:
@@ -68,72 +59,68 @@ def _number(query: Mapping[str, str], name: str, kind: type) -> Any:
         raise DuplexError("invalid_option", f"{name} must be {wanted}, not {query[name][:20]!r}.") from None
 
 
-async def serve_chat(peer: Peer, gateway: Gateway) -> None:
-    options = session_options(peer.socket.query_params, gateway.host.info)
-    async with gateway.call(PATH, options | check_session_options({"metadata": peer.metadata})) as session:
-        await ChatCall(peer, session).run()
-
-
-PROTOCOL = Protocol(serve_chat, fatal, mode=lambda socket, default: default)
-
-
-class ChatCall:
-    def __init__(self, peer: Peer, session: HostedSession) -> None:
-        self._peer, self._session = peer, session
-        self._encoder, self._decoder = OpusEncoder(), OpusDecoder()
-        self._takes_turns = session.options.mode == "turn"
+class ChatProtocol(Protocol):
+    def __init__(self, gateway: Gateway, query: Mapping[str, str], metadata: Mapping[str, str]) -> None:
+        super().__init__(gateway)
+        self._query, self._metadata = query, metadata
         self._faults = 0
-        self._due = 0.0  # `turn` mode: when the next frame goes out
 
-    async def run(self) -> None:
-        await first_to_finish(self._write(), self._read(), self._peer.watch(self._session))
+    def is_json(self, data: str | bytes) -> bool:
+        return False
 
-    async def _read(self) -> None:
-        while True:
-            data = await self._peer.receive()
-            if isinstance(data, str) or not data or data[0] > max(Kind):
-                await self._complain(
-                    DuplexError("invalid_message", "A message is binary, and begins with a kind: 0-6.")
-                )
-            elif data[0] == Kind.AUDIO:  # as in the reference servers, no other kind does anything
-                self._peer.mark_active()
-                async for piece in pieces(data[1:], OGG_PIECE_BYTES):
-                    for item in self._decoder.push(piece):
-                        await (self._complain(item) if isinstance(item, DuplexError) else self._session.send(item))
-                        await pause()
+    def start(self, message: Message | None) -> None:
+        options = session_options(self._query, self.gateway.info) | check_session_options({"metadata": self._metadata})
+        self.request = CallRequest("moshi", PATH, options)
 
-    async def _complain(self, error: DuplexError) -> None:
+    def make_playout(self, options: SessionOptions) -> Playout | None:
+        """In `turn` mode speech and silence share one beat, since the page throws away audio that comes early."""
+        return Playout(FRAME_MS, lead_ms=0) if options.mode == "turn" else None
+
+    def begin(self) -> None:
+        self._encoder, self._decoder = OpusEncoder(), OpusDecoder()
+        self._send(Kind.HANDSHAKE)
+
+    def receive(self, message: str | bytes) -> Steps:
+        if isinstance(message, str) or not message or message[0] > max(Kind):
+            raise DuplexError("invalid_message", "A message is binary, and begins with a kind: 0-6.")
+        if message[0] == Kind.AUDIO:  # as in the reference servers, no other kind does anything
+            for piece in pieces(message[1:], OGG_PIECE_BYTES):
+                for item in self._decoder.push(piece):
+                    if isinstance(item, DuplexError):
+                        yield from self.refuse(item, message)
+                    else:
+                        yield item
+                yield NO_SAMPLES  # so that other calls get a turn, even if its pages are empty
+
+    def refuse(self, error: DuplexError, message: Message | None) -> Steps:
         self._faults += 1
         if self._faults >= MAX_FAULTS:
-            raise DuplexError(error.code, f"Hanging up after {MAX_FAULTS} errors. The last: {error.message}")
-        await self._session.report(error)
+            last = error.message.removeprefix(GIVING_UP)
+            raise DuplexError(error.code, GIVING_UP + last)
+        yield ErrorEvent(code=error.code, message=error.message)
 
-    async def _write(self) -> None:
-        await self._peer.send(message(Kind.HANDSHAKE))
-        self._due, between_turns = time.monotonic(), self._takes_turns
-        while True:
-            try:
-                async with asyncio.timeout(self._due - time.monotonic() if between_turns else PING_S):
-                    event = await self._session.receive()
-            except TimeoutError:
-                await (self._play(SILENT_FRAME) if between_turns else self._peer.send(message(Kind.PING)))
-                continue
-            match event:
-                case None:
-                    return
-                case AudioEvent():
-                    await self._play(event.pcm)
-                case TextEvent():
-                    await self._peer.send(message(Kind.TEXT, event.text.encode()))
-                case ErrorEvent():
-                    await self._peer.send(message(Kind.ERROR, event.message.encode()))
-                case TurnEvent(kind="agent_started" | "agent_ended"):
-                    between_turns = self._takes_turns and event.kind == "agent_ended"
+    def is_activity(self, message: str | bytes) -> bool:
+        return message[:1] == bytes([Kind.AUDIO])
 
-    async def _play(self, pcm: Pcm) -> None:
-        """In `turn` mode speech and silence share one beat, since the page throws away audio that comes early."""
-        if self._takes_turns:
-            now = time.monotonic()
-            await asyncio.sleep(self._due - now)
-            self._due = max(self._due, now - FRAME_S) + FRAME_S
-        await self._peer.send(message(Kind.AUDIO, self._encoder.push(pcm)))
+    def tell(self, event: ClientEvent) -> None:
+        match event:
+            case AudioEvent() if not self.playout:
+                self.play(event.pcm)
+            case TextEvent():
+                self._send(Kind.TEXT, event.text.encode())
+            case ErrorEvent():
+                self._send(Kind.ERROR, event.message.encode())
+
+    def play(self, pcm: Pcm) -> None:
+        self._send(Kind.AUDIO, self._encoder.push(pcm))
+
+    def end(self, error: DuplexError | None) -> None:
+        if error:
+            self._send(Kind.ERROR, error.message.encode())
+
+    def _send(self, kind: Kind, payload: bytes = b"") -> None:
+        self.outgoing.append(bytes([kind]) + payload)
+        self.timers.set(self._ping, PING_S)
+
+    def _ping(self) -> None:
+        self._send(Kind.PING)

@@ -7,7 +7,6 @@ from duplex.frames import SAMPLE_RATE
 from duplex.models.base import ModelInfo
 from duplex.options import Mode
 from duplex.streaming import g711, wire
-from duplex.streaming.codec import Codec
 from duplex_server.protocols.live.messages import Backend, Changes, Config, Format
 from duplex_server.protocols.models import lora_for
 from duplex_server.protocols.realtime.session import EAGERNESS_MS, invalid
@@ -65,12 +64,6 @@ def audio_format(config: Config) -> Format:
     return Format(given.type, RATES[given.type][0] if given.rate is None else given.rate)
 
 
-def codec_for(wanted: Format) -> Codec:
-    return Codec(
-        "s16" if wanted.type == "audio/pcm" else "pcmu" if wanted.type == "audio/pcmu" else "pcma", wanted.rate
-    )
-
-
 def mode_for(model: ModelInfo) -> Mode:
     return "duplex" if "duplex" in model.modes else "turn"
 
@@ -78,10 +71,9 @@ def mode_for(model: ModelInfo) -> Mode:
 def speech_options(config: Config, model: ModelInfo) -> dict[str, Any]:
     voice = config.audio.output.voice if config.audio and config.audio.output else None
     options: dict[str, Any] = {
-        "mode": mode_for(model),
         "lora": lora_for(model, config.model),
         "voice": voice_for(model, voice if isinstance(voice, str | None) else voice.id),
     }
-    if options["mode"] == "turn" and config.speech_eagerness in ("low", "high"):
+    if mode_for(model) == "turn" and config.speech_eagerness in ("low", "high"):
         options |= {"endpointing": "semantic", "silence_ms": EAGERNESS_MS[config.speech_eagerness]}
     return options

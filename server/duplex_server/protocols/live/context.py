@@ -5,12 +5,14 @@ A chat model reads it in its history. A speech model can read nothing but its pr
 
 import itertools
 import re
+from collections.abc import Generator
+from typing import Any
 
-from duplex.agent.history import DEFAULT_PROMPT
-from duplex.commands import AddMessage, RespondAtPause, Say
+from duplex.backends.llm.base import DEFAULT_PROMPT
+from duplex.commands import AddMessage, Update
 from duplex.errors import DuplexError
-from duplex.hosting import HostedSession
 from duplex.options import MAX_TEXT_CHARS
+from duplex_server.protocols.base import Steps
 from duplex_server.protocols.live.messages import Config, Message, text_of
 
 MAX_NOTE_CHARS = 2000  # the latest, in a speech model's prompt, where each token takes a frame of the window
@@ -48,42 +50,35 @@ class Context:
         """None leaves it to the model."""
         return _prompt(self._instructions, self._notes)
 
-    async def begin(self, session: HostedSession) -> None:
+    def begin(self) -> Generator[AddMessage, Any, bool]:
+        """Returns whether all of the history was taken."""
+        taken = True
         for message in self._history:
-            if message.role in ROLES or "prompt" not in session.locked:
-                await self.remember(session, message)
+            taken &= bool((yield self._as_command(message)))
+        return taken
 
-    async def remember(self, session: HostedSession, message: Message) -> None:
-        if session.responder:
-            role = ROLES.get(message.role or "", "note")
-            await session.submit(AddMessage(next(self._keys), role, text_of(message.content)))
+    def remember(self, message: Message) -> Steps:
+        if not (yield self._as_command(message)):
+            raise prompt_is_locked()
 
-    async def instruct(self, session: HostedSession, text: str) -> None:
+    def instruct(self, text: str) -> Steps:
         """In the prompt, since a chat model's history forgets its start."""
-        await self._set_prompt(session, f"{self._instructions or DEFAULT_PROMPT}\n{text}", self._notes)
+        yield from self._set_prompt(f"{self._instructions or DEFAULT_PROMPT}\n{text}", self._notes)
 
-    async def think(self, session: HostedSession, text: str) -> None:
-        if "prompt" in session.locked:
-            raise prompt_is_locked()
-        if not (session.responder and session.options.mode == "turn"):
-            await self._set_prompt(session, self._instructions, _latest(f"{self._notes}\n{text}"))
-        await self.remember(session, Message(role="system", content=text))
+    def think(self, text: str, chat_model_answers: bool) -> Steps:
+        if not chat_model_answers:
+            yield from self._set_prompt(self._instructions, _latest(f"{self._notes}\n{text}"))
+        yield from self.remember(Message(role="system", content=text))
 
-    async def comment(self, session: HostedSession, text: str) -> None:
-        """Words for the caller are said as they are, which is quicker than having them reworded, and loses no fact."""
-        if not is_direction(text):
-            return await session.submit(Say(text, when="pause"))
-        if "prompt" not in session.locked:
-            await self.think(session, text)
-        await session.submit(RespondAtPause())
+    def _as_command(self, message: Message) -> AddMessage:
+        return AddMessage(next(self._keys), ROLES.get(message.role or "", "note"), text_of(message.content))
 
-    async def _set_prompt(self, session: HostedSession, instructions: str, notes: str) -> None:
-        if "prompt" in session.locked:
-            raise prompt_is_locked()
+    def _set_prompt(self, instructions: str, notes: str) -> Steps:
         prompt = _prompt(instructions, notes)
         if len(prompt or "") > MAX_TEXT_CHARS:
             raise DuplexError("prompt_too_long", f"All the instructions together may have {MAX_TEXT_CHARS} characters.")
-        await session.configure({"prompt": prompt})
+        if "prompt" not in (yield Update({"prompt": prompt})).options:
+            raise prompt_is_locked()
         self._instructions, self._notes = instructions, notes
 
 

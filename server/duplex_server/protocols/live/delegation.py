@@ -1,6 +1,6 @@
 """Work that the model hands over. Both kinds are tools that the client runs, so both outlast an interruption.
 
-No I/O: each method sends to `Outgoing`, and returns the commands for the call.
+Each method sends to `Outgoing`, and returns the commands for the call.
 """
 
 import dataclasses
@@ -11,8 +11,7 @@ from typing import Any
 
 import msgspec
 
-from duplex.agent.responder import ResponseSettings
-from duplex.commands import Barrier, Command, ToolResult
+from duplex.commands import Barrier, CallerCommand, ResponseSettings, ToolResult
 from duplex.errors import DuplexError
 from duplex.events import ClientEvent, ResponseDone, TextEvent, ToolCall, ToolEvent, TurnEvent
 from duplex.options import MAX_TEXT_CHARS, SessionOptions
@@ -22,7 +21,7 @@ from duplex_server.protocols.live.outgoing import Outgoing
 from duplex_server.protocols.live.transcripts import Timeline
 from duplex_server.protocols.realtime.items import new_id
 from duplex_server.protocols.realtime.messages import Function
-from duplex_server.protocols.realtime.session import invalid
+from duplex_server.protocols.realtime.session import invalid, tool_choice
 
 KEPT_DELEGATIONS = 256
 FUNCTION_TIMEOUT_S = 120.0
@@ -62,7 +61,7 @@ class ClientDelegations(Delegations):
         self._waiting: dict[str, str] = {}  # the tool call that each delegation's first commentary will answer
         self._said: str | None = None  # by the agent, since a user's turn that has not been delegated
 
-    def take(self, event: ClientEvent, options: SessionOptions, user_is_transcribed: bool) -> list[Command]:
+    def take(self, event: ClientEvent, options: SessionOptions, user_is_transcribed: bool) -> list[CallerCommand]:
         match event:
             case ToolCall():
                 self._waiting[self._delegate()] = event.id
@@ -87,13 +86,13 @@ class ClientDelegations(Delegations):
         if delegation_id is not None and delegation_id not in self._ids:
             raise DuplexError("invalid_delegation_id", "There is no delegation with that delegation_id.")
 
-    def answer(self, delegation_id: str | None, commentary: str) -> list[Command]:
+    def answer(self, delegation_id: str | None, commentary: str) -> list[CallerCommand]:
         """Nothing, unless the chat model is waiting for this."""
         self._said = None  # a "let me check" of the application's own asks for nothing
         call_id = self._waiting.pop(delegation_id or next(iter(self._waiting), ""), None)
         return [ToolResult(call_id, commentary)] if call_id else []
 
-    def abandon(self, why: str) -> list[Command]:
+    def abandon(self, why: str) -> list[CallerCommand]:
         waiting, self._waiting = self._waiting, {}
         return [ToolResult(call_id, why) for call_id in waiting.values()]
 
@@ -104,14 +103,14 @@ class ResponsesDelegations(Delegations):
     def __init__(self, out: Outgoing, timeline: Timeline, backend: Backend) -> None:
         super().__init__(out, timeline)
         self.backend = backend
-        self.tools, self.steering = plan(backend)
+        self.tools, self.settings = plan(backend)
         self._id = ""  # of the latest delegation
         self._response_id: str | None = None  # while one is in progress
         self._items = 0  # in that response
         self._calls: dict[str, ToolCall] = {}  # that the chat model waits for
         self._outputs: dict[str, ToolResult] = {}  # held until `response.create`
 
-    def take(self, event: ClientEvent, options: SessionOptions, user_is_transcribed: bool) -> list[Command]:
+    def take(self, event: ClientEvent, options: SessionOptions, user_is_transcribed: bool) -> list[CallerCommand]:
         match event:
             case ToolCall():
                 self._call(event)
@@ -176,7 +175,7 @@ class ResponsesDelegations(Delegations):
         if delegation_id is not None:
             raise DuplexError("invalid_delegation_id", "With responses delegation, delegation_id is null.")
 
-    def answer(self, delegation_id: str | None, commentary: str) -> list[Command]:
+    def answer(self, delegation_id: str | None, commentary: str) -> list[CallerCommand]:
         return []
 
     def add_output(self, call_id: str | None, output: str) -> None:
@@ -184,18 +183,18 @@ class ResponsesDelegations(Delegations):
             raise DuplexError("invalid_tool_call_id", "No function call with that call_id is waiting for its output.")
         self._outputs[call_id] = ToolResult(call_id, output[:MAX_TEXT_CHARS])
 
-    def resume(self) -> list[Command]:
+    def resume(self) -> list[CallerCommand]:
         """For `response.create`. Nothing, unless the chat model is waiting for outputs."""
         if missing := self._calls.keys() - self._outputs.keys():
             raise invalid(f"Send an output for every function call first. These have none: {', '.join(missing)}.")
-        outputs: list[Command] = list(self._outputs.values())
+        outputs: list[CallerCommand] = list(self._outputs.values())
         self._calls, self._outputs = {}, {}
         if outputs:
             self._finish()
             self._begin(new_id("resp"))
         return outputs
 
-    def abandon(self, why: str) -> list[Command]:
+    def abandon(self, why: str) -> list[CallerCommand]:
         calls, outputs, self._calls, self._outputs = self._calls, self._outputs, {}, {}
         return [outputs.get(call_id) or ToolResult(call_id, error=why) for call_id in calls]
 
@@ -206,24 +205,17 @@ def updated(backend: Backend, changes: Backend) -> Backend:
 
 
 def plan(backend: Backend) -> tuple[tuple[Tool, ...], ResponseSettings]:
-    """The call's tools and its chat model's steering, or an error."""
+    """The call's tools and its chat model's settings, or an error."""
     tools = as_tools(
         [
             Tool(each.name, each.description or "", each.parameters or {}, timeout_s=FUNCTION_TIMEOUT_S)
             for each in backend.tools or ()
         ]
     )
-    steering, choice = (
-        ResponseSettings(max_tokens=backend.max_output_tokens, briefing=backend.instructions or ""),
-        backend.tool_choice,
-    )
-    if isinstance(choice, Function) and choice.name not in [tool.name for tool in tools]:
-        raise invalid("tool_choice names a function that is not among the tools.")
-    if choice and tools:
-        steering = dataclasses.replace(
-            steering, tool_choice=choice if isinstance(choice, str) else {"name": choice.name}
-        )
-    return tools, steering
+    asked = backend.tool_choice
+    choice = tool_choice(asked.name, tools) if isinstance(asked, Function) else asked
+    settings = ResponseSettings(max_tokens=backend.max_output_tokens, briefing=backend.instructions or "")
+    return tools, dataclasses.replace(settings, tool_choice=choice) if choice and tools else settings
 
 
 def _usage(answered: ResponseDone) -> dict[str, Any]:

@@ -93,31 +93,19 @@ class UserTranscript:
 class AgentTranscript:
     """A word is sent when its sound is, so one that an interruption cuts off is never sent."""
 
-    def __init__(self, out: Outgoing, timeline: Timeline, unheard: PlayoutQueue) -> None:
+    def __init__(self, out: Outgoing, timeline: Timeline, playout: PlayoutQueue) -> None:
         self._fragments = Fragments(out, "session.output_transcript.delta")
-        self._timeline, self._unheard = timeline, unheard
-        self._waiting: deque[tuple[int, TextEvent]] = deque()  # each with the audio that comes before it, in ms
-        self._queued_ms = 0  # all the audio so far
+        self._timeline, self._playout = timeline, playout
+        self._waiting: deque[tuple[int, TextEvent]] = deque()  # each with the number of the piece that comes before it
 
     def add(self, event: TextEvent) -> None:
-        self._waiting.append((self._queued_ms, event))
-
-    def queued(self, ms: int) -> None:
-        self._queued_ms += ms
+        self._waiting.append((self._playout.newest.number, event))
 
     def cut_off(self) -> None:
         self.release()
         self._waiting.clear()
 
-    def _is_due(self) -> bool:
-        return bool(self._waiting) and self._waiting[0][0] < self._queued_ms - self._unheard.ms
-
     def release(self) -> None:
-        while self._is_due():
+        while self._waiting and self._waiting[0][0] < self._playout.last_heard.number:
             event, now_ms = self._waiting.popleft()[1], self._timeline.now_ms
             self._fragments.send(event.turn_id, event.text, now_ms, now_ms + FRAME_MS)
-
-    async def follow(self) -> None:
-        while True:
-            await self._unheard.changed.wait_until(self._is_due)
-            self.release()

@@ -5,12 +5,13 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
-from duplex.commands import AddMessage
+from duplex.commands import AddMessage, AddToolCall, HistoryEdit, ToolResult
 from duplex.errors import DuplexError
 from duplex.events import ErrorEvent, ResponseDone
 from duplex.options import MAX_TEXT_CHARS
+from duplex.streaming.codec import Codec
 from duplex_server.protocols.realtime import messages
-from duplex_server.protocols.realtime.session import Codec, Json
+from duplex_server.protocols.realtime.session import Json
 
 ERROR_CODES = {"nothing_to_commit": "input_audio_buffer_commit_empty"}
 TEXT_TYPES = {"user": "input_text", "system": "input_text", "assistant": "output_text"}
@@ -22,6 +23,10 @@ def new_id(kind: str) -> str:
 
 def message(kind: str, **fields: Any) -> str:
     return json.dumps({"type": kind, "event_id": new_id("event"), **fields})
+
+
+def event_id_of(fields: object) -> str | None:
+    return given[:512] if isinstance(fields, dict) and isinstance(given := fields.get("event_id"), str) else None
 
 
 def error_fields(error: DuplexError | ErrorEvent) -> Json:
@@ -65,13 +70,13 @@ class Item:
     def json(self) -> Json:
         return {"object": "realtime.item", "id": self.id, "status": self.status, **self.fields}
 
-    def remembered(self, deleted: bool = False) -> AddMessage:
+    def remembered(self, deleted: bool = False) -> HistoryEdit:
         """What the chat model's history should hold of it."""
         if self.fields["type"] == "message":
             return AddMessage(self.turn_id or f"item {self.id}", self.fields["role"], "" if deleted else self.text)
         if self.fields["type"] == "function_call" and not deleted:
-            return AddMessage(self.fields["call_id"], "assistant", self.text, self.fields["name"])
-        return AddMessage(self.fields["call_id"], "tool", "" if deleted else self.text or "Done.")
+            return AddToolCall(self.fields["call_id"], self.fields["name"], self.text)
+        return ToolResult(self.fields["call_id"], "" if deleted else self.text or "Done.")
 
 
 @dataclass

@@ -1,20 +1,18 @@
 """The protocol's session object, and the options that it stands for."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-import numpy as np
 from msgspec import UNSET
 
-from duplex.agent.responder import ResponseSettings
+from duplex.commands import ResponseSettings
 from duplex.errors import DuplexError
-from duplex.frames import SAMPLE_RATE, Pcm
+from duplex.frames import SAMPLE_RATE
 from duplex.models.base import ModelInfo
-from duplex.options import check_update
-from duplex.streaming import g711, wire
-from duplex.streaming.pcm import to_int16
-from duplex.streaming.resample import Resampler
+from duplex.options import check_session_options
+from duplex.streaming.codec import Codec, Encoding
 from duplex.tools import Tool, as_tools
 from duplex_server.protocols.realtime.messages import (
     AudioInput,
@@ -28,7 +26,9 @@ from duplex_server.protocols.voices import voice_for
 
 Json = dict[str, Any]
 
-PCM = {"type": "audio/pcm", "rate": SAMPLE_RATE}
+PCM_TYPE = "audio/pcm"
+PCM = {"type": PCM_TYPE, "rate": SAMPLE_RATE}
+ENCODINGS: dict[str, Encoding] = {"audio/pcm": "s16", "audio/pcmu": "pcmu", "audio/pcma": "pcma"}
 SERVER_VAD = {"type": "server_vad", "silence_duration_ms": 500, "create_response": True, "interrupt_response": True}
 SEMANTIC_VAD = {"type": "semantic_vad", "eagerness": "auto", "create_response": True, "interrupt_response": True}
 EAGERNESS_MS = {"high": 320, "medium": 480, "auto": 480, "low": 960}  # the shortest silence that ends a turn
@@ -116,38 +116,26 @@ def session_options(session: Json, model: ModelInfo) -> dict[str, Any]:
         )
         options |= {"silence_ms": silence_ms, "barge_in": detection["interrupt_response"]}
         options["endpointing"] = "semantic" if detection["type"] == "semantic_vad" else "vad"
-    return {**check_update(options), "voice": voice_for(model, output.get("voice"))}
+    return {**check_session_options(options), "voice": voice_for(model, output.get("voice"))}
 
 
-def steering(session: Json) -> ResponseSettings:
+def response_settings(session: Json) -> ResponseSettings:
     tools = as_tools(
-        [Tool(each["name"], each["description"] or "", each["parameters"] or {}) for each in session["tools"]]
+        [
+            Tool(each["name"], each["description"] or "", each["parameters"] or {}, ends_reply=True)
+            for each in session["tools"]
+        ]
     )
     choice, limit = session["tool_choice"], session["max_output_tokens"]
-    if isinstance(choice, dict) and choice["name"] not in [tool.name for tool in tools]:
+    choice = tool_choice(choice["name"], tools) if isinstance(choice, dict) else choice
+    return ResponseSettings(tools, choice, None if limit == "inf" else limit, session["output_modalities"] == ["audio"])
+
+
+def tool_choice(name: str, tools: Sequence[Tool]) -> dict[str, str]:
+    if name not in [tool.name for tool in tools]:
         raise invalid("tool_choice names a function that is not among the tools.")
-    choice = {"name": choice["name"]} if isinstance(choice, dict) else choice
-    return ResponseSettings(
-        tools, choice, None if limit == "inf" else limit, spoken=session["output_modalities"] == ["audio"]
-    )
+    return {"name": name}
 
 
-class Codec:
-    """One direction of a call, between the wire's format and the model's samples."""
-
-    def __init__(self, audio_format: Json) -> None:
-        self.format = audio_format
-        self._law: g711.Law | None = None if audio_format == PCM else audio_format["type"].removeprefix("audio/")
-        self._up, self._down = Resampler(g711.RATE, SAMPLE_RATE), Resampler(SAMPLE_RATE, g711.RATE)
-        self._odd_byte = b""
-
-    def decode(self, data: bytes) -> Pcm:
-        if self._law:
-            return self._up.push(g711.decode(data, self._law))
-        data = self._odd_byte + data  # a client may split its bytes anywhere
-        whole = len(data) - len(data) % 2
-        self._odd_byte = data[whole:]
-        return wire.decode_pcm(data[:whole], "s16") if whole else np.zeros(0, np.float32)
-
-    def encode(self, pcm: Pcm) -> bytes:
-        return g711.encode(self._down.push(pcm), self._law) if self._law else to_int16(pcm)
+def codec_for(media_type: str, rate: int | None = None) -> Codec:
+    return Codec(ENCODINGS[media_type], rate)

@@ -1,9 +1,10 @@
-"""A call's events, told as the protocol's. No I/O: what to send gathers in `outgoing`."""
+"""A call's events, told as the protocol's. They go on the queues that it is given."""
 
 import base64
+from collections import deque
 from typing import Any
 
-from duplex.commands import AddMessage, Played
+from duplex.commands import CallerCommand, Played
 from duplex.events import (
     AudioEvent,
     ClientEvent,
@@ -18,16 +19,16 @@ from duplex.events import (
 )
 from duplex.frames import FRAME_MS
 from duplex_server.protocols.realtime.items import Item, Response, error_message, message
-from duplex_server.protocols.realtime.session import PCM, Codec, Json
+from duplex_server.protocols.realtime.session import PCM_TYPE, Json, codec_for
 
 KEPT_ITEMS = 256
 TRANSCRIPTION = "conversation.item.input_audio_transcription"
 
 
 class Translator:
-    def __init__(self, session: Json) -> None:
-        self.session = session
-        self.codec = Codec(PCM)
+    def __init__(self, session: Json, outgoing: deque[str | bytes], commands: deque[CallerCommand]) -> None:
+        self.session, self.outgoing, self._commands = session, outgoing, commands
+        self.codec = codec_for(PCM_TYPE)
         self.items: dict[str, Item] = {}
         self.response: Response | None = None
         self.user: Item | None = None  # while the user speaks
@@ -35,8 +36,8 @@ class Translator:
         self.plays_audio = False  # the server does, on a media track, and only reports it here
         self.playing: str | None = None  # the response whose audio that is
         self._last_played = ""
-        self.outgoing: list[str] = []
-        self.to_remember: list[AddMessage] = []  # for the route to pass on, before it sends `outgoing`
+        self._new_calls: list[ToolCall] = []  # of the reply that the chat model is writing
+        self._calls: list[ToolCall] = []  # of the one that it has finished
         self._announced = False  # the user's `speech_started`
         self._user_started_ms = 0
         self._answered: ResponseDone | None = None  # it comes long before the reply has been spoken
@@ -70,7 +71,9 @@ class Translator:
             case ResponseText(text) if text and not self.user:
                 response = response if response and response.output else self._begin_message("text", None)
                 self._add_text(response, "response.output_text.delta", text)
-            case ResponseDone() if not self.user:
+            case ToolCall():
+                self._new_calls.append(event)
+            case ResponseDone():
                 self._finish_answer(event)
             case TurnEvent(kind="user_started"):
                 self._user_started(event)
@@ -80,8 +83,10 @@ class Translator:
                 self._begin_message("audio", event.turn_id)
             case TurnEvent(kind="interrupted") if is_current:
                 self.end_response("cancelled", "turn_detected" if event.reason == "barge_in" else "client_cancelled")
-            case TurnEvent(kind="agent_ended") if is_current:
-                self._complete(cut_short=event.reason == "max_turn")
+            case TurnEvent(kind="agent_ended"):
+                if is_current:
+                    self._complete(cut_short=event.reason == "max_turn")
+                self._stop_playing()
             case TranscriptEvent(role="user", final=True):
                 self._transcribed(event)
             case ErrorEvent(code="answer_failed" | "speech_failed"):
@@ -157,13 +162,11 @@ class Translator:
             audio = base64.b64encode(response.codec.encode(event.pcm)).decode()
             self.send("response.output_audio.delta", **response.place, delta=audio)
         elif self.playing != response.id:
-            self.drained()
             self.playing = self._last_played = response.id
             self.send("output_audio_buffer.started", response_id=response.id)
 
-    def drained(self) -> None:
-        """All the audio so far has been played."""
-        if self.playing and not (self.response and self.response.id == self.playing):
+    def _stop_playing(self) -> None:
+        if self.playing:
             self.send("output_audio_buffer.stopped", response_id=self.playing)
             self.playing = None
 
@@ -198,7 +201,7 @@ class Translator:
         if response.in_conversation:
             self.send("conversation.item.done", item=item.json())
             if item.turn_id is None:  # a spoken turn enters the history by itself, as far as it was heard
-                self.to_remember.append(item.remembered())
+                self._commands.append(item.remembered())
         self.send(
             "response.output_item.done",
             response_id=response.id,
@@ -207,9 +210,12 @@ class Translator:
         )
 
     def _finish_answer(self, answered: ResponseDone) -> None:
-        self._answered = answered
+        calls, self._new_calls = self._new_calls, []
+        if self.user:
+            return
+        self._answered, self._calls = answered, calls
         modality = self.response.modality if self.response else self.session["output_modalities"][0]
-        if not answered.spoken and (answered.calls or modality == "text"):
+        if not answered.spoken and (calls or modality == "text"):
             self._complete()
 
     def _complete(self, cut_short: bool = False) -> None:
@@ -231,7 +237,7 @@ class Translator:
         if response.output:
             self._close_message(response, "completed" if status == "completed" else "incomplete")
         # Calls are told only now, so the client never runs one for a reply that was then cut off.
-        for call in answered.calls if answered and status == "completed" else ():
+        for call in self._calls if answered and status == "completed" else ():
             self._call_function(response, call)
         details = None if status == "completed" else {"type": status, "reason": reason, "error": error}
         self.send("response.done", response=response.json(status, details, answered))

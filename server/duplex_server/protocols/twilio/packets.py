@@ -1,8 +1,7 @@
 """The caller's packets, as whole frames of µ-law."""
 
-from duplex.frames import FRAME_MS, level
+from duplex.frames import AUDIBLE, FRAME_MS, level
 from duplex.streaming import g711
-from duplex.streaming.playout import SILENCE
 from duplex.streaming.twilio import BYTES_PER_MS
 
 FRAME_BYTES = FRAME_MS * BYTES_PER_MS
@@ -31,7 +30,7 @@ class Packets:
     def skip_silence(self) -> None:
         """Of what has gathered. It would put a `duplex` call that far behind."""
         while (
-            len(self._audio) >= FRAME_BYTES and level(g711.decode(bytes(self._audio[:FRAME_BYTES]), "pcmu")) < SILENCE
+            len(self._audio) >= FRAME_BYTES and level(g711.decode(bytes(self._audio[:FRAME_BYTES]), "pcmu")) < AUDIBLE
         ):
             del self._audio[:FRAME_BYTES]
 

@@ -1,5 +1,1 @@
-"""WebRTC for the Realtime and Live protocols, and the client secrets that pages call with."""
-
-from duplex_server.transports.webrtc.routes import Routes
-
-__all__ = ["Routes"]
+"""A WebRTC connection, on aiortc."""

@@ -95,7 +95,7 @@ class AgentTrack(MediaStreamTrack):
         self._samples = 0
 
     async def recv(self) -> av.Packet:  # type: ignore[type-arg]
-        pcm = (await self._playout.next_packet()).pcm
+        pcm = await self._playout.next_packet()
         packet = av.Packet(self._codec.encode(pcm))
         packet.pts, packet.time_base = self._samples, Fraction(1, SAMPLE_RATE)
         self._samples += len(pcm)

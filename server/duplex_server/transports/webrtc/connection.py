@@ -1,8 +1,9 @@
-"""One caller's peer connection: audio both ways, and a data channel that reads like any other socket."""
+"""One caller's peer connection: audio both ways, and a data channel for messages."""
 
 import asyncio
+import contextlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from aiortc import (
     RTCBundlePolicy,
@@ -12,28 +13,35 @@ from aiortc import (
     RTCPeerConnection,
     RTCSessionDescription,
 )
-from starlette.types import Message, Scope
-from starlette.websockets import WebSocket, WebSocketState
 
 from duplex.errors import DuplexError
-from duplex.streaming.buffers import Signal
+from duplex.frames import Pcm
+from duplex.runtime.handle import CallHandle
 from duplex.streaming.playout import Playout
 from duplex.system.share import TokenBucket
-from duplex_server.gateway import HungUp
+from duplex.system.signal import Signal
+from duplex_server.gateway import Gateway, HungUp
+from duplex_server.transports.base import FLUSH_S, RateLimit, Transport, first_to_finish
 from duplex_server.transports.webrtc.audio import CODECS, AgentTrack, CallerAudio
 from duplex_server.transports.webrtc.ice import listen_on
 from duplex_server.transports.webrtc.offer import Offer, invalid_offer
 
+LAST_SOUND_S = 0.3  # for the caller's jitter buffer to play out, before the line goes dead
 PACKETS_PER_S, PACKET_BURST = 500, 2000  # audio takes 50 a second
 MAX_UNREAD, MAX_UNREAD_BYTES = 2000, 4 * 2**20  # a data channel cannot make its sender wait, as TCP does
 MAX_BUFFERED_BYTES = 2**18
 
 
-class Connection:
-    """From `accept_offer` on, it must be closed."""
+class Connection(Transport):
+    """`answer` gets the SDP for the caller's request, or the error that refused its call."""
 
-    def __init__(self, offer: Offer, servers: Sequence[RTCIceServer], addresses: Sequence[str], scope: Scope) -> None:
-        self._offer = offer
+    def __init__(
+        self, gateway: Gateway, offer: Offer, servers: Sequence[RTCIceServer], addresses: Sequence[str]
+    ) -> None:
+        super().__init__(gateway)
+        self.answer: asyncio.Future[str | DuplexError] = asyncio.get_running_loop().create_future()
+        self.connected = False
+        self._offer, self._limit = offer, RateLimit()
         # A list even if it is empty: given None, aiortc turns to a public STUN server.
         self._pc = RTCPeerConnection(RTCConfiguration(list(servers), bundlePolicy=RTCBundlePolicy.MAX_BUNDLE))
         self._changed = Signal()
@@ -44,38 +52,59 @@ class Connection:
         self._pc.on("connectionstatechange", self._changed.notify)
         self._pc.on("datachannel", self._take_channel)
 
-        self.playout, law = Playout(), CODECS[offer.codec.mimeType.lower()]
-        transceiver = self._pc.addTransceiver(AgentTrack(self.playout, law))
+        self.track, law = Playout(), CODECS[offer.codec.mimeType.lower()]
+        transceiver = self._pc.addTransceiver(AgentTrack(self.track, law))
         transceiver.setCodecPreferences([offer.codec])
-        self.audio = CallerAudio(transceiver.receiver, law)
+        self._audio = CallerAudio(transceiver.receiver, law)
         self._ice = transceiver.receiver.transport.transport
         listen_on(self._ice, addresses)
         self._limit_packets()
 
-        # The protocols, and the limits that they share, are written for a WebSocket.
-        self.socket = WebSocket({**scope, "type": "websocket", "subprotocols": []}, self._receive, self._send)
-        self.socket.client_state = self.socket.application_state = WebSocketState.CONNECTED
-
-    async def accept_offer(self) -> None:
+    async def open(self) -> None:
         try:
             await self._pc.setRemoteDescription(RTCSessionDescription(self._offer.sdp, "offer"))
         except Exception as error:  # aiortc raises whatever the text leads it to
             raise invalid_offer(f"The offer cannot be used: {str(error)[:100]!a}.") from None
 
-    async def answer(self) -> str:
+    async def connect(self, call: CallHandle) -> None:
         """Opens the call's ports. The answer has all of their candidates, since there is no way to send more."""
         await self._pc.setLocalDescription()
         if not self._ice.iceGatherer.getLocalCandidates():
             raise DuplexError("cannot_listen", "The server could not open a UDP port. Check its --ice-address.")
-        return self._pc.localDescription.sdp
+        self.answer.set_result(self._pc.localDescription.sdp)
 
-    async def connected(self) -> None:
-        await self._changed.wait_until(
-            lambda: self._channel if self._offer.has_channel else self._pc.connectionState == "connected"
-        )
+        async def fail_with_call() -> None:
+            raise await call.failure()
 
-    async def watch(self) -> None:
-        """Raise when the caller has gone, or has passed a limit."""
+        seconds = self.gateway.settings.handshake_s
+        try:
+            async with asyncio.timeout(seconds):
+                await first_to_finish(self._changed.wait_until(self._is_up), self._raise_when_gone(), fail_with_call())
+        except TimeoutError:
+            raise DuplexError("ice_timeout", f"The caller did not connect within {seconds:g} s.") from None
+        self.connected = True
+
+    async def watch(self, hear: Callable[[Pcm], Awaitable[None]]) -> None:
+        await first_to_finish(self._raise_when_gone(), self._audio.feed(hear))
+
+    async def close(self, last: Sequence[str | bytes], error: DuplexError | None) -> None:
+        if not self.answer.done():
+            self.answer.set_result(error or DuplexError("refused", "The call was refused."))
+        with contextlib.suppress(TimeoutError, DuplexError):
+            async with asyncio.timeout(FLUSH_S):
+                for data in last:
+                    await self.send(data)
+                if not (error or self._fault or self._is_over):
+                    await asyncio.sleep(LAST_SOUND_S)
+                if self._channel and self._channel.readyState == "open":
+                    self._channel.close()  # the caller confirms this only once it has all that was sent before
+                    await self._changed.wait_until(lambda: self._is_over)
+
+    def _is_up(self) -> bool:
+        return self._channel is not None if self._offer.has_channel else self._pc.connectionState == "connected"
+
+    async def _raise_when_gone(self) -> None:
+        """Or when it has passed a limit."""
         await self._changed.wait_until(lambda: self._fault or self._is_over)
         raise self._fault or HungUp
 
@@ -83,7 +112,8 @@ class Connection:
         self._fault = self._fault or HungUp()
         self._changed.notify()
 
-    async def close(self) -> None:
+    async def release(self) -> None:
+        """Give back its ports and tasks, however the call ended."""
         if self._pc.sctp:
             await self._pc.sctp.stop()
             await asyncio.sleep(0)  # a retransmission that is already due would fail once DTLS has shut down
@@ -132,24 +162,21 @@ class Connection:
         self._unread_bytes += len(data)
         self._changed.notify()
 
-    async def _receive(self) -> Message:
+    async def receive(self) -> str | bytes:
         await self._changed.wait_until(lambda: self._unread)
         data = self._unread.popleft()
         self._unread_bytes -= len(data)
-        return {"type": "websocket.receive", "text" if isinstance(data, str) else "bytes": data}
+        await self._limit.admit(data)
+        return data
 
-    async def _send(self, message: Message) -> None:
+    async def send(self, data: str | bytes) -> None:
         """With no channel, the events go nowhere. `watch` is what tells of a channel that has closed."""
-        channel = self._channel
-        if channel is None:
+        if (channel := self._channel) is None:
             return
         await self._changed.wait_until(lambda: channel.bufferedAmount < MAX_BUFFERED_BYTES or self._is_over)
         if self._is_over or channel.readyState != "open":
             return
-        if message["type"] == "websocket.close":
-            channel.close()  # the caller confirms this only once it has all that was sent before
-            return await self._changed.wait_until(lambda: self._is_over)
         try:
-            channel.send(message["text"])
+            channel.send(data)
         except ValueError:
             raise DuplexError("too_large", "An event was longer than the offer's max-message-size.") from None

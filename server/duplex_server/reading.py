@@ -4,10 +4,11 @@ import binascii
 import json
 import re
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from duplex.errors import DuplexError
+from duplex.streaming.wire import parse
 from duplex.system.share import pause
 
 MAX_JSON_CHARS = 2 * 2**20  # apart from one field of base64
@@ -34,11 +35,8 @@ def _too_large() -> DuplexError:
     )
 
 
-async def pieces(data: bytes, size: int = PIECE_BYTES) -> AsyncIterator[bytes]:
-    yield data[:size]
-    for start in range(size, len(data), size):
-        await pause()
-        yield data[start : start + size]
+def pieces(data: bytes, size: int = PIECE_BYTES) -> Iterator[bytes]:
+    return (data[start : start + size] for start in range(0, len(data), size))
 
 
 async def read_json(data: str | bytes, tag: str | None = "type") -> dict[str, Any]:
@@ -57,20 +55,6 @@ async def read_json(data: str | bytes, tag: str | None = "type") -> dict[str, An
     fields = parse(text, tag, hook)
     await pause()
     return fields
-
-
-def parse(
-    text: str | bytes, tag: str | None = "type", hook: Callable[[dict[str, Any]], Any] | None = None
-) -> dict[str, Any]:
-    """With no bounds, so only for short messages and for a server's own."""
-    try:
-        message = json.loads(text, object_hook=hook)
-    except (ValueError, RecursionError):
-        raise DuplexError("invalid_message", "A text message must be JSON.") from None
-    if not isinstance(message, dict) or (tag and not isinstance(message.get(tag), str)):
-        with_tag = f' with a "{tag}"' if tag else ""
-        raise DuplexError("invalid_message", f"A text message must be a JSON object{with_tag}.")
-    return message
 
 
 def _text_of(data: bytes) -> str:

@@ -10,7 +10,7 @@ from duplex.errors import DuplexError
 from duplex_server.access import check_origin
 from duplex_server.gateway import Gateway
 from duplex_server.protocols.realtime.items import error_fields
-from duplex_server.transports.websocket import STATUSES
+from duplex_server.routes.http import STATUSES
 
 OWN_STATUSES = STATUSES | {"refused": 403, "not_found": 404, "missing_dependency": 501}
 
@@ -27,10 +27,8 @@ def post_route(gateway: Gateway, path: str, handle: Callable[[Request], Awaitabl
                 headers["Access-Control-Expose-Headers"] = "Location, Retry-After"
             response = _preflight(request) if request.method == "OPTIONS" else await handle(request)
         except DuplexError as error:
-            response = _refusal(error)
-            # The gateway counts an agent's refusals itself.
-            if error.code != "refused":
-                gateway.count_refusal(error)
+            response = refusal(error)
+            gateway.count_refusal(error)
         response.headers.update(headers)
         return response
 
@@ -46,7 +44,7 @@ def _preflight(request: Request) -> Response:
     return Response(status_code=204, headers=headers)
 
 
-def _refusal(error: DuplexError) -> Response:
+def refusal(error: DuplexError) -> Response:
     """A 503 lets a load balancer try another worker."""
     fields = error_fields(error)
     status = OWN_STATUSES.get(error.code, 500 if fields["type"] == "server_error" else 400)

@@ -2,8 +2,7 @@
 
 import importlib.util
 import time
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import AsyncGenerator, Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -14,16 +13,19 @@ from starlette.routing import Route
 
 from duplex.errors import DuplexError
 from duplex.streaming import wire
-from duplex.streaming.reading import pieces, read_json
+from duplex.system.share import pause
 from duplex_server import client_secrets
 from duplex_server.access import check_caller, check_key
 from duplex_server.gateway import Gateway
-from duplex_server.protocols import live, realtime
-from duplex_server.transports.webrtc.http import post_route
-from duplex_server.transports.websocket import read_body
+from duplex_server.protocols.live import protocol as live
+from duplex_server.protocols.live.config import read_config
+from duplex_server.protocols.realtime import protocol as realtime
+from duplex_server.reading import pieces, read_json
+from duplex_server.routes.cors import post_route, refusal
+from duplex_server.routes.http import metadata_of, read_body
 
 if TYPE_CHECKING:
-    from duplex_server.transports.webrtc.calls import Calls
+    from duplex_server.routes.webrtc_calls import Calls
 
 MAX_BODY_BYTES = 2**18
 INVALID = "invalid_value"
@@ -77,7 +79,7 @@ class Routes:
     async def _make_secret(self, request: Request) -> Response:
         key = check_key(request, self._settings)
         asked = wire.typed(await _json(await read_body(request, MAX_BODY_BYTES) or b"{}"), SecretRequest, INVALID)
-        session = realtime.preview(self._gateway.host, asked.session or {})
+        session = realtime.preview(self._gateway, asked.session or {})
         expires_at = int(time.time()) + (asked.expires_after or Expiry()).seconds
         value = client_secrets.seal(key, expires_at, asked.session or {})
         body = {"value": value, "expires_at": expires_at, "session": session}
@@ -86,18 +88,21 @@ class Routes:
     async def _call_realtime(self, request: Request) -> Response:
         granted, calls = check_caller(request, self._settings), self._require_calls()
         sdp, session = await _offer_and_session(request)
-        settings = [{"model": request.query_params.get("model")}, granted, session]
-        opening = partial(realtime.open_call, self._gateway, CALLS, settings)
-        call_id, answer = await calls.answer(request, sdp, realtime.PROTOCOL, opening)
-        return Response(answer, 201, {"Location": f"{request.url.path}/{call_id}"}, "application/sdp")
+        protocol = realtime.RealtimeProtocol(
+            self._gateway, request.query_params, metadata_of(request), [granted, session], route=CALLS
+        )
+        if isinstance(answer := await calls.answer(request, sdp, protocol), DuplexError):
+            return refusal(answer)
+        return Response(answer, 201, {"Location": f"{request.url.path}/{protocol.id}"}, "application/sdp")
 
     async def _call_live(self, request: Request) -> Response:
         check_caller(request, self._settings)
         calls = self._require_calls()
         asked = wire.typed(await _json(await read_body(request, MAX_BODY_BYTES)), LiveRequest, INVALID)
-        opening = partial(live.open_call, self._gateway, live.read_config(asked.session))
-        call_id, answer = await calls.answer(request, asked.transport.sdp, live.PROTOCOL, opening)
-        return JSONResponse({"session": {"id": call_id}, "transport": {"type": "webrtc", "sdp": answer}}, 201)
+        protocol = live.LiveProtocol(self._gateway, metadata_of(request), read_config(asked.session))
+        if isinstance(answer := await calls.answer(request, asked.transport.sdp, protocol), DuplexError):
+            return refusal(answer)
+        return JSONResponse({"session": {"id": protocol.id}, "transport": {"type": "webrtc", "sdp": answer}}, 201)
 
     async def _hang_up(self, request: Request) -> Response:
         check_key(request, self._settings)
@@ -108,7 +113,7 @@ class Routes:
 def _load_calls(gateway: Gateway) -> "Calls | None":
     if not (importlib.util.find_spec("aiortc") and importlib.util.find_spec("python_multipart")):
         return None
-    from duplex_server.transports.webrtc.calls import Calls
+    from duplex_server.routes.webrtc_calls import Calls
 
     return Calls(gateway)
 
@@ -120,13 +125,19 @@ async def _json(data: str | bytes) -> dict[str, Any]:
         raise DuplexError(INVALID, "The request's body, or a form's session, must be a JSON object.") from None
 
 
+async def _paced(body: bytes) -> AsyncGenerator[bytes, None]:
+    for piece in pieces(body, 4096):
+        yield piece
+        await pause()
+
+
 async def _offer_and_session(request: Request) -> tuple[str, dict[str, Any]]:
     """Browsers post the bare offer. The `openai` package posts a form if it has a session to go with it."""
     body = await read_body(request, MAX_BODY_BYTES)
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         return body.decode(errors="replace"), {}
     try:
-        form = await MultiPartParser(request.headers, pieces(body, 4096), max_files=2, max_fields=2).parse()  # type: ignore[arg-type]
+        form = await MultiPartParser(request.headers, _paced(body), max_files=2, max_fields=2).parse()
     except (MultiPartException, ValueError):
         raise DuplexError(INVALID, "The form is malformed. It takes an sdp part and a session part.") from None
     parts = {

@@ -1,4 +1,4 @@
-"""The judge in a whole engine, with Silero. The transcriber and the turn model are stand-ins unless a test says not."""
+"""The turn detector in a whole engine, with Silero. The transcriber and the turn model are mostly stand-ins."""
 
 import asyncio
 import importlib.util
@@ -19,11 +19,12 @@ from duplex.backends.stt.base import Transcription
 from duplex.commands import EndingVerdict
 from duplex.events import ClassifyPause, TranscriptEvent, UserFrame
 from duplex.options import EngineOptions
-from duplex.turns.verdicts import Capabilities
+from duplex.system.process import Health
 from duplex.turns.words import Ending
 from duplex_clients.harness.scenarios import Speech
 from tests.support.audio import joined, silence, speech
 from tests.support.conversation import converse, loaded, of_type, until
+from tests.support.hearing import ToneTranscriber
 from tests.support.scripted import ScriptedModel
 from tests.support.server import serving
 
@@ -31,6 +32,8 @@ STORY = "one two three four five six seven eight nine ten eleven twelve thirteen
 
 
 class PlantedModel:
+    health = Health("turn model", False, False, False, 0)
+
     def __init__(self, probabilities):
         self._probabilities = list(probabilities)
 
@@ -59,16 +62,14 @@ def no_hub(monkeypatch):
 def engine_with(texts=("",), probabilities=None, **options):
     texts, heard = list(texts), []
 
-    class Services(Backends):
-        def _load_transcriber(self):
-            self.can_transcribe = True
-
-        async def transcribe(self, pcm):
+    class Planted(ToneTranscriber):
+        async def words(self, pcm):
             heard.append(pcm)
             return planted(texts)
 
-    engine = loaded(ScriptedModel(STORY, modes=("turn", "duplex")), Services, "silero", **options)
-    engine.services.turn_model._process = probabilities and PlantedModel(probabilities)
+    engine = loaded(ScriptedModel(STORY, modes=("turn", "duplex")), Planted, "silero", **options)
+    engine.backends.transcriber = Planted()
+    engine.backends.turn_model.processes = (PlantedModel(probabilities),) if probabilities else ()
     engine.heard = heard
     return engine
 
@@ -138,11 +139,10 @@ async def test_the_sound_has_its_own_verdict_while_the_words_are_slow_unless_dig
         return 0.9
 
     sounded, sent, listener = asyncio.Event(), [], Listener(hear)
-    channel = SimpleNamespace(capabilities=Capabilities(True, True, True), inbox=SimpleNamespace(put=sent.append))
     turn = UserTurn(2, listener)
     turn.frames = [UserFrame(silence(0.08), 80)] * 4
     async with asyncio.TaskGroup() as tasks:
-        judge = TurnDetector(channel, SimpleNamespace(finished=finished), tasks, listener)
+        judge = TurnDetector(SimpleNamespace(instruct=sent.append), finished, listener, tasks)
         for event in (TranscriptEvent(text=agent_said, role="agent", turn_id=1, final=True), *turn.frames):
             judge.take(event, turn)
         judge.take(ClassifyPause(7), turn)
@@ -173,12 +173,12 @@ async def test_a_backchannel_has_its_words_and_is_no_turn():
     assert not user_said(events)
 
 
-async def test_a_call_with_only_a_judge_takes_typed_turns_and_no_transcribers_place():
+async def test_a_call_with_only_a_turn_detector_takes_typed_turns_and_no_transcribers_place():
     async with engine_with(probabilities=[0.9]) as engine:
         async with engine.session(auto_respond=False) as session:
             await session.send_text("Hello")
             assert user_said(await until(session, "user_ended")) == ["Hello"]
-        assert engine.services.calls == 0
+        assert engine.backends.calls == 0
 
 
 def test_health_says_what_ends_turns():
@@ -206,7 +206,7 @@ def test_health_says_what_ends_turns():
 def test_a_turn_model_that_was_named_must_work(tmp_path, name, detector, code):
     (tmp_path / "bad.onnx").write_bytes(b"not a model")
     with pytest.raises(DuplexError) as raised:
-        Backends(EngineOptions(turn_model=str(tmp_path / name), detector=detector))
+        Backends(EngineOptions(turn_model=str(tmp_path / name), detector=detector), hears_voices=not detector)
     assert raised.value.code == code
 
 

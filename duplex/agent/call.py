@@ -1,0 +1,25 @@
+"""What the agent's pipeline can do with its call."""
+
+from typing import Protocol
+
+from duplex.commands import Command
+from duplex.events import ClientEvent
+from duplex.options import SessionOptions
+
+
+class AgentsCall(Protocol):
+    id: str
+    options: SessionOptions  # the latest that were accepted
+
+    @property
+    def away(self) -> bool:
+        """The caller's connection has dropped, and may come back."""
+
+    def tell(self, event: ClientEvent) -> None:
+        """To the client."""
+
+    def instruct(self, command: Command) -> None:
+        """To the conversation."""
+
+    async def follow_language(self, language: str) -> None:
+        """The user was heard to speak it, so have the voice do so too."""

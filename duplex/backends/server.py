@@ -1,0 +1,160 @@
+"""The one client for servers that speak OpenAI's HTTP API. It owns their keys, retries and failures."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from email.utils import parsedate_to_datetime
+from typing import Any, TypeVar
+
+import httpx2
+import openai
+
+from duplex.errors import ServerFailure
+
+KINDS = {  # by the prefix of its options: what it is called, its route, and its failures' code
+    "stt": ("transcription", "/audio/transcriptions", "transcription_failed"),
+    "llm": ("chat", "/chat/completions", "answer_failed"),
+    "tts": ("speech", "/audio/speech", "speech_failed"),
+}
+ADVICE = {
+    401: "Check {kind}_api_key.",
+    403: "Check {kind}_api_key.",
+    404: "Check {kind}_url and {kind}_model, and that the server has that model.",
+    429: "It is overloaded, or the key is over its quota.",
+}
+BAD_REQUEST = {
+    "stt": "It may not know this language, or stt_model may not be a transcriber.",
+    "tts": "Check tts_model, the voice and the speed.",
+}
+MAX_STREAM_BYTES = 2**23
+KEEP_ALIVE_S = 120.0  # the library's 5 s is less than the time between turns
+MIN_RETRY_AFTER_S, MAX_RETRY_AFTER_S = 0.25, 60.0
+
+T = TypeVar("T")
+
+
+class OpenAIServer:
+    """`url` may be the server's root, its /v1, or the route itself."""
+
+    def __init__(self, kind: str, url: str, api_key: str | None) -> None:
+        self._kind, self._api_key = kind, api_key
+        self._name, route, self._code = KINDS[kind]
+        base = httpx2.URL(url.rstrip("/").removesuffix(route))
+        limits = httpx2.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_S)  # admission bounds the calls
+        self.client = openai.AsyncOpenAI(
+            base_url=base.join("/v1") if base.path == "/" else base,
+            api_key=api_key or "unused",
+            timeout=None,  # it counts bytes, where a backend counts tokens or sound
+            max_retries=0,  # its waits know nothing of a caller's patience
+            http_client=openai.DefaultAsyncHttpxClient(limits=limits),
+        )
+        # For each request. What the SDK finds in the environment is meant for OpenAI, and backends bound the raw bytes.
+        unwanted = ["OpenAI-Organization", "OpenAI-Project", *([] if api_key else ["Authorization"])]
+        self.headers = {"Accept-Encoding": "identity"} | dict.fromkeys(unwanted, openai.omit)
+        self._busy_until, self._busy_status = 0.0, 0  # from the last Retry-After
+
+    async def send(self, request: Callable[[], Awaitable[T]], deadline: float) -> T:
+        """A lost connection, a 429 or a 5xx is tried once more. `deadline` is on the event loop's clock.
+
+        `Retry-After` holds back every call's requests, and one that could not wait that long fails at once.
+        """
+        clock, retried = asyncio.get_running_loop().time, False
+        while self._busy_until < deadline:
+            await asyncio.sleep(max(0, self._busy_until - clock()))
+            try:
+                return await request()
+            except openai.APIConnectionError:  # the server may have closed a kept connection just as we used it
+                if retried:
+                    raise
+            except openai.APIStatusError as error:
+                status = error.status_code
+                if status in (429, 503) and (wait_s := _retry_after(error.response.headers)):
+                    self._busy_until, self._busy_status = clock() + wait_s, status
+                    continue
+                if retried or not (status == 429 or status >= 500):
+                    raise
+                await asyncio.sleep(MIN_RETRY_AFTER_S)
+            retried = True
+        left_s = self._busy_until - clock()
+        raise self.failure(
+            f"answered with status {self._busy_status}, and asked us to wait {left_s:.0f} s", is_down=True
+        )
+
+    async def get(self, path: str, timeout_s: float) -> Any:
+        async with asyncio.timeout(timeout_s) as timeout:
+            return await self.send(
+                lambda: self.client.get(path, cast_to=object, options={"headers": self.headers}), timeout.when() or 0
+            )
+
+    async def stream(
+        self, path: str, body: dict[str, Any], deadline: float
+    ) -> tuple[openai.AsyncStream[object], "Received"]:
+        """Server-sent events, each parsed as JSON."""
+        kind = openai.AsyncStream[object]
+
+        def post() -> Awaitable[openai.AsyncStream[object]]:
+            options: openai.RequestOptions = {"headers": self.headers}
+            return self.client.post(path, body=body, options=options, cast_to=object, stream=True, stream_cls=kind)
+
+        chunks = await self.send(post, deadline)
+        chunks.response.stream = received = Received(chunks.response.stream)
+        return chunks, received
+
+    def failure(self, what: str, status: int = 0, detail: str = "", is_down: bool = False) -> ServerFailure:
+        advice = BAD_REQUEST.get(self._kind, "") if status in (400, 422) else ADVICE.get(status, "")
+        message = f"The {self._name} server {what}. {advice.format(kind=self._kind)}".strip()
+        return ServerFailure(self._code, message, status, detail, is_down)
+
+    @contextlib.contextmanager
+    def failures_named(self, late: str, garbled: str = "") -> Iterator[None]:
+        """`late` words a timeout. `garbled` words an answer that cannot be read, where its own error does not."""
+        try:
+            yield
+        except TimeoutError:
+            raise self.failure(late, is_down=True) from None
+        except openai.APIStatusError as error:
+            status, detail = error.status_code, self._detail(error)
+            raise self.failure(f"answered with status {status}", status, detail, status in (502, 503, 504)) from None
+        except (openai.APIConnectionError, httpx2.HTTPError) as error:
+            cause = type(error.__cause__ or error).__name__
+            raise self.failure(f"could not be reached, or hung up ({cause})", is_down=True) from None
+        except openai.APIError as error:  # vLLM reports a late failure as an event, after status 200
+            raise self.failure("failed in the middle of its answer", detail=self._detail(error)) from None
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise self.failure(f"sent {garbled or error}") from None
+
+    def _detail(self, error: openai.APIError) -> str:
+        said = error.message.replace(self._api_key, "***") if self._api_key else error.message
+        return " ".join(said.split())[:500]
+
+
+class Received(httpx2.AsyncByteStream):
+    """An answer's bytes on their way to the SDK, which neither bounds them nor tells `[DONE]` from a cut stream."""
+
+    def __init__(self, source: Any) -> None:
+        self._source, self._count, self._tail = source, 0, b""
+
+    @property
+    def done(self) -> bool:
+        return b"[DONE]" in self._tail
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for data in self._source:
+            self._count, self._tail = self._count + len(data), (self._tail + data)[-32:]
+            if self._count > MAX_STREAM_BYTES:
+                raise ValueError("an endless answer")
+            yield data
+
+    async def aclose(self) -> None:
+        await self._source.aclose()
+
+
+def _retry_after(headers: httpx2.Headers) -> float | None:
+    """The header holds seconds or a date."""
+    value = headers.get("retry-after", "")
+    try:
+        seconds = float(value) if value[:1].isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
+    except ValueError:
+        return None
+    return min(max(seconds, MIN_RETRY_AFTER_S), MAX_RETRY_AFTER_S)  # "0" must not become a flood

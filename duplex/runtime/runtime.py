@@ -1,0 +1,215 @@
+"""All that stands behind an `Engine`: the model and its worker, the backends, and the room that they have for calls."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from duplex.agent.mcp import connect_all
+from duplex.agent.toolbox import EngineTools
+from duplex.backends.pool import Backends
+from duplex.errors import DuplexError, needs_engine
+from duplex.models.base import Model, ModelInfo, Scorer, Scores
+from duplex.options import EngineOptions, SessionOptions
+from duplex.runtime.load import load_model
+from duplex.runtime.recorder import CLIP, Recorder
+from duplex.runtime.thread import WorkerThread
+from duplex.runtime.vad import load_detector
+from duplex.runtime.worker import Worker
+from duplex.scheduler.admission import Room, tightest
+from duplex.system.process import Health
+from duplex.system.share import Share
+from duplex.turns.values import Setup
+
+log = logging.getLogger("duplex")
+
+
+class Parts(NamedTuple):
+    model: Model[Any]
+    thread: WorkerThread
+    backends: Backends
+
+
+class Runtime:
+    """`model` is a name, or a model that is already loaded."""
+
+    def __init__(self, model: str | Model[Any] | None, options: EngineOptions) -> None:
+        self.options, self._source = options, model
+        self.recorder = None if options.record is None else Recorder(options.record)
+        self.tools = EngineTools()
+        self.started = False
+        self.connecting = 0  # calls whose personas are being prepared
+        self._loaded: Parts | None = None
+        self._stack = contextlib.AsyncExitStack()
+
+    # Starting and stopping
+
+    def load(self) -> ModelInfo:
+        """`start` does this on another thread. A command does it first on its own, where Ctrl-C can stop a download."""
+        if not self._loaded:
+            try:
+                model = self._source if isinstance(self._source, Model) else load_model(self._source, self.options)
+            except ModuleNotFoundError as error:
+                raise needs_engine(error) from None
+            try:
+                detector = load_detector(self.options.detector)
+                backends = Backends(self.options, detector.hears_voices, model.info.needs_answerer)
+            except BaseException:
+                model.close()
+                raise
+            self._loaded = Parts(model, WorkerThread(model, detector), backends)
+        return self.info
+
+    async def start(self) -> None:
+        """`stop` must follow, even if this fails. What is begun here is ended in the reverse order."""
+        self.started, self._scoring = True, asyncio.Lock()  # so that only one recording is in memory at a time
+        self.tools = EngineTools(await connect_all(self.options.mcp, self._stack))  # it fails sooner than a model loads
+        loading = asyncio.ensure_future(asyncio.to_thread(self.load))
+        try:
+            await asyncio.shield(loading)
+        finally:
+            await asyncio.wait([loading])  # a thread cannot be cancelled, and what it loads has to be closed
+        self._stack.push_async_callback(self._finish_tools)
+        if self.recorder:
+            self._stack.callback(self.recorder.close)
+            self.recorder.start()
+        chat = self.backends.chat
+        if chat and (self.tools.tools or self.options.llm_url):
+            await chat.prepare()
+        if self.tools.tools and not (chat and chat.supports_tools):
+            raise DuplexError("tools_unsupported", "mcp needs a chat model that supports tools, as through llm_url.")
+
+    async def _finish_tools(self) -> None:
+        """A tool that has started finishes, or times out, even if its call has ended."""
+        if self.tools.running:
+            await asyncio.wait(self.tools.running)
+
+    async def stop(self) -> None:
+        parts, self._loaded, self.started = self._loaded, None, False
+        async with self._stack:
+            if parts:
+                parts.thread.fail(DuplexError("engine_stopped", "The engine has stopped."))
+                await asyncio.to_thread(parts.thread.join)
+                await asyncio.to_thread(parts.model.close)
+                await parts.backends.aclose()
+
+    # What it has
+
+    @property
+    def _parts(self) -> Parts:
+        if self._loaded is None:
+            raise DuplexError("engine_stopped", "The engine is not running. Enter it with `async with`.")
+        return self._loaded
+
+    @property
+    def model(self) -> Model[Any]:
+        """Outside the core, only for the methods that take and give values."""
+        return self._parts.model
+
+    @property
+    def thread(self) -> WorkerThread:
+        return self._parts.thread
+
+    @property
+    def worker(self) -> Worker:
+        return self.thread.worker
+
+    @property
+    def backends(self) -> Backends:
+        return self._parts.backends
+
+    @property
+    def info(self) -> ModelInfo:
+        """A chat model takes a prompt, and speaks only in `turn` mode, so with one that becomes the default."""
+        info = self.model.info
+        if not self.backends.chat:
+            return info
+        return dataclasses.replace(
+            info, modes=tuple(sorted(info.modes, key=lambda mode: mode != "turn")), takes_prompt=True
+        )
+
+    @property
+    def health(self) -> list[Health]:
+        parts = self._loaded
+        return [*(process.health for process in parts.model.processes), *parts.backends.health] if parts else []
+
+    def is_recovering(self) -> bool:
+        return any(each.essential and each.recovering for each in self.health)
+
+    def has_other_live_calls(self, share: Share) -> bool:
+        return any(call.is_live_beside(share) for call in list(self.worker.calls.values()))
+
+    # What a call needs, and whether there is room for it
+
+    def resolve(self, given: dict[str, Any]) -> SessionOptions:
+        """Checked options as this model takes them, or an error."""
+        info = self.info
+        options = SessionOptions(**given).resolved(info.modes[0])
+        if options.mode not in info.modes:
+            raise DuplexError("invalid_option", f"{info.name} runs only in {info.modes[0]} mode.")
+        info.require_adapter(options.lora)
+        if options.codes and not info.has_codes:
+            raise DuplexError("invalid_option", f"codes needs a model that speaks in tokens, and {info.name} does not.")
+        return options
+
+    def setup(self, options: SessionOptions) -> Setup:
+        chats = bool(self.backends.chat and (options.mode == "turn" or options.tools or self.tools.tools))
+        transcribed = chats or bool(options.transcribe)
+        capabilities = self.backends.turn_model.capabilities(transcribed)
+        return Setup(capabilities, transcribed, chats, recorded=self.recorder is not None)
+
+    def room(self, options: SessionOptions) -> Room:
+        """Whether the engine would take a call with these options now. Nothing else decides that."""
+        if self.thread.failure:
+            return Room(1, self.thread.failure)
+        connecting = Room.counted(self.connecting, 2 * self.model.capacity.sessions, "too many calls are connecting")
+        transcriber = self.backends.room() if self.setup(options).transcribed else Room()
+        return tightest(self.worker.room(options), transcriber, connecting)
+
+    @contextlib.contextmanager
+    def admitted(self, options: SessionOptions) -> Iterator[None]:
+        """Holds a call's place with the transcriber, or raises. The core has the last word on the rest."""
+        if error := self.room(options).refusal:
+            raise error
+        backends, transcribed = self.backends, self.setup(options).transcribed
+        backends.calls += transcribed
+        try:
+            yield
+        finally:
+            backends.calls -= transcribed
+
+    # Scoring
+
+    async def score(
+        self, recording: tuple[Any, ...], options: SessionOptions, progress: Callable[[float], object]
+    ) -> Scores:
+        """`recording` is `read_dialogue`'s arguments. `progress` is called on this event loop."""
+        info, thread, loop = self.model.info, self.thread, asyncio.get_running_loop()
+        if not info.has_codes:
+            raise DuplexError("invalid_option", f"Scoring needs PersonaPlex or Moshi, and not {info.name}.")
+        info.require_adapter(options.lora)
+        async with self._scoring:
+            scorer = await asyncio.to_thread(self._scorer, recording, options)
+            result = thread.score(scorer, lambda done: loop.call_soon_threadsafe(progress, done))
+            scores = await asyncio.wrap_future(result)
+        if not all(np.isfinite(each).all() for each in (scores.audio, scores.text) if each is not None):
+            raise DuplexError("internal_error", "The model's numbers overflowed on this recording.")
+        return scores
+
+    def _scorer(self, recording: tuple[Any, ...], options: SessionOptions) -> Scorer:
+        from duplex.runtime.dialogue import read_dialogue  # the engine alone does not need msgspec
+
+        model, dialogue = self.model, read_dialogue(*recording)
+        if options.prompt and not model.info.takes_prompt:
+            raise DuplexError("invalid_option", f"{model.info.name} takes no prompt.")
+        voice = options.voice or dialogue.voice
+        if voice and not options.voice and str(voice).removesuffix(".pt") not in model.info.voices:
+            which = "an uploaded voice" if voice == CLIP else f"the voice {voice[:64]!a}"
+            log.warning("%s used %s, which is not here. Scoring it with the default voice.", recording[0], which)
+            voice = None
+        persona = model.prepare(dialogue.prompt if options.prompt is None else options.prompt, voice)
+        return model.scorer(persona, options.lora or None, dialogue.sides(), dialogue.text)

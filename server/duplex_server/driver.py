@@ -1,0 +1,285 @@
+"""`run_call`: every route's call runs here, between a transport and a protocol."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import numpy as np
+
+from duplex.commands import Barrier
+from duplex.errors import DuplexError
+from duplex.events import AudioEvent, ErrorEvent
+from duplex.frames import Pcm
+from duplex.options import SessionOptions
+from duplex.runtime.handle import CallHandle
+from duplex.streaming.playout import Playout, PlayoutQueue
+from duplex.system.share import metered, pause
+from duplex_server.gateway import HungUp, server_stopping
+from duplex_server.protocols.base import LoadChatModel, Message, Protocol, Steps
+from duplex_server.reading import read_json
+from duplex_server.transports.base import FLUSH_S, Transport, first_to_finish
+
+MAX_OUTGOING = 64  # messages. Beyond this, whatever adds more waits for the caller to read
+MAX_AHEAD_MS = 5000  # of paced audio that waits to be played. Then input that was sent ahead of time waits too
+POLL_S = 0.25
+
+log = logging.getLogger("duplex")
+
+
+async def run_call(transport: Transport, protocol: Protocol) -> None:
+    """Returns when the call is over, and its caller has been told why."""
+    async with farewell(transport, protocol):
+        await Driver(transport, protocol).run()
+
+
+@contextlib.asynccontextmanager
+async def farewell(transport: Transport, protocol: Protocol) -> AsyncIterator[None]:
+    """However the block ends, the protocol has its last words and the transport is closed."""
+    error = None
+    try:
+        yield
+    except HungUp:
+        await transport.close((), None)
+        return
+    except DuplexError as failure:
+        error = None if failure.code == "transferred" else failure
+    except Exception:
+        log.exception("A connection failed")
+        error = DuplexError("internal_error", "The server's log says why.")
+    protocol.end(error)
+    last = list(protocol.outgoing)
+    protocol.outgoing.clear()
+    await transport.close(last, error)
+
+
+class Driver:
+    _call: CallHandle
+
+    def __init__(self, transport: Transport, protocol: Protocol) -> None:
+        self._transport, self._protocol, self._gateway = transport, protocol, transport.gateway
+        self._began = asyncio.Event()
+        self._flushing = asyncio.Lock()
+        self._barrier: tuple[Barrier, asyncio.Event] | None = None  # that a handler waits for
+        self._active_at = 0.0
+
+    async def run(self) -> None:
+        transport, protocol = self._transport, self._protocol
+        try:
+            await transport.open()
+            await self.start()
+            assert protocol.request
+            async with self._reading() as reading, self._gateway.call(protocol.request, self._choose_playout) as call:
+                protocol.call = self._call = call
+                await self._perform(protocol.configure())
+                await transport.connect(call)
+                await self._perform(protocol.begin())
+                self._began.set()
+                call.set_away(False)
+                work = [self._follow(), _result_of(reading), transport.watch(self._hear_track)]
+                await first_to_finish(*work, self._run_timers(), self._watch_call(), *self._playout_work())
+        except DuplexError as error:
+            if not self._began.is_set() and error.code != "transferred":
+                self._gateway.count_refusal(error)
+            raise
+
+    # Starting
+
+    async def start(self) -> None:
+        """Returns when the protocol has its request. One that waits "long" may do so until its user joins."""
+        protocol, settings = self._protocol, self._gateway.settings
+        if protocol.request:
+            return
+        if protocol.waits_for_start == "no":
+            return await self._perform(protocol.start(None))
+        patient = protocol.waits_for_start == "long"
+        seconds, code = (settings.idle_s, "idle_timeout") if patient else (settings.handshake_s, "timeout")
+
+        async def read() -> None:
+            while not protocol.request:
+                await self._perform(protocol.start(await self._parse(await self._transport.receive())))
+
+        async def give_up() -> None:
+            deadline = time.monotonic() + seconds
+            while (left := deadline - time.monotonic()) > 0:
+                if patient and self._gateway.draining:
+                    raise server_stopping()
+                await asyncio.sleep(min(left, POLL_S))
+            raise DuplexError(code, f"No start message came within {seconds:g} s.")
+
+        await first_to_finish(read(), give_up())
+
+    def _choose_playout(self, options: SessionOptions) -> bool:
+        protocol, track = self._protocol, self._transport.track
+        protocol.has_track, protocol.playout = track is not None, track or protocol.make_playout(options)
+        if isinstance(protocol.playout, Playout):
+            protocol.playout.continuous = options.mode == "duplex"
+        return protocol.playout is not None
+
+    # From the caller
+
+    @contextlib.asynccontextmanager
+    async def _reading(self) -> AsyncIterator[asyncio.Task[None]]:
+        task = asyncio.create_task(metered(self._read()))
+        try:
+            yield task
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+    async def _read(self) -> None:
+        protocol = self._protocol
+        if not protocol.reads_while_ringing:
+            await self._began.wait()
+        while True:
+            data, message = await self._transport.receive(), None
+            try:
+                message = await self._parse(data)
+                await self._perform(protocol.receive(message))
+            except DuplexError as error:
+                if not (self._began.is_set() and self._call.closed):  # otherwise its events have the last word
+                    await self._perform(protocol.refuse(error, message))
+            if protocol.is_activity(message):
+                self._active_at = time.monotonic()
+            await self._flush()
+
+    async def _parse(self, data: str | bytes) -> Message:
+        return await read_json(data, self._protocol.tag) if self._protocol.is_json(data) else data
+
+    async def _perform(self, steps: Steps | None) -> None:
+        """Run one of the protocol's handlers to its end."""
+        if steps is None:
+            return
+        with contextlib.suppress(StopIteration):
+            action = next(steps)
+            while True:
+                try:
+                    outcome = await self._do(action)
+                except DuplexError as error:
+                    action = steps.throw(error)
+                else:
+                    action = steps.send(outcome)
+
+    async def _do(self, action: Any) -> object:
+        if isinstance(action, np.ndarray):
+            if len(action):
+                await self._hear(action)
+            await pause()
+        elif isinstance(action, LoadChatModel):
+            await self._gateway.load_chat_model()
+        elif isinstance(action, ErrorEvent):
+            with contextlib.suppress(DuplexError):  # the call has ended
+                await self._call.report(action)
+        elif isinstance(action, Barrier):
+            self._barrier = action, (returned := asyncio.Event())
+            await self._call.submit(action)
+            await returned.wait()
+        else:
+            return await self._call.submit(action)
+        return None
+
+    async def _hear(self, pcm: Pcm) -> None:
+        if isinstance(playout := self._protocol.playout, Playout) and playout.ms >= MAX_AHEAD_MS:
+            await playout.changed.wait_until(lambda: playout.ms < MAX_AHEAD_MS)
+        await self._call.send(self._protocol.hear(pcm))
+
+    async def _hear_track(self, pcm: Pcm) -> None:
+        self._active_at = time.monotonic()
+        with contextlib.suppress(DuplexError):  # the call has ended, and its events have the last word
+            await self._hear(pcm)
+
+    # To the caller
+
+    async def _follow(self) -> None:
+        protocol, playout = self._protocol, self._protocol.playout
+        await self._flush()
+        while event := await self._call.receive():
+            if playout and isinstance(event, AudioEvent) and playout.is_surplus(event):
+                continue
+            if playout and (reached := playout.take(event)) is not None:
+                protocol.commands += reached
+                protocol.cut_off(reached)
+            protocol.tell(event)
+            if self._barrier and event is self._barrier[0]:
+                self._barrier[1].set()
+            if (
+                not self._call.options.realtime
+            ):  # it may have sent everything, and be waiting for the rest of the answer
+                self._active_at = time.monotonic()
+            await self._flush()
+        if playout:
+            await playout.drained()
+        protocol.finish()
+        await self._flush(wait=True)
+        await self._transport.linger()
+
+    async def _flush(self, wait: bool = False) -> None:
+        """If another task is already at it, this one goes on, so that a slow reader does not stop its own input."""
+        commands, outgoing = self._protocol.commands, self._protocol.outgoing
+        if not wait and (not (commands or outgoing) or (self._flushing.locked() and len(outgoing) < MAX_OUTGOING)):
+            return
+        async with self._flushing:
+            while commands or outgoing:
+                if not commands:
+                    await self._transport.send(outgoing.popleft())
+                    continue
+                with contextlib.suppress(DuplexError):  # the call has ended, and its events will say why
+                    await self._call.submit(commands.popleft())
+
+    def _playout_work(self) -> list[Any]:
+        playout = self._protocol.playout
+        pacing = [self._pace(playout)] if isinstance(playout, Playout) and not self._transport.track else []
+        return [self._report_playing(playout), *pacing] if playout else []
+
+    async def _pace(self, playout: Playout) -> None:
+        while True:
+            packets = [await playout.next_packet()]
+            while not playout.wait_s and len(packets) < MAX_OUTGOING:  # those that are due together leave together
+                packets.append(await playout.next_packet())
+            self._protocol.play(np.concatenate(packets))
+            await self._flush()
+
+    async def _report_playing(self, playout: PlayoutQueue) -> None:
+        """So that the agent's turn ends when it has been heard."""
+        seen, position = playout.last_heard, playout.position
+        while True:
+            await playout.changed.wait_until(lambda: playout.last_heard is not seen)  # noqa: B023
+            seen = playout.last_heard
+            if playout.position and playout.position is not position:
+                self._call.playing(position := playout.position)
+            self._protocol.played()
+            await self._flush()
+
+    # The clock
+
+    async def _run_timers(self) -> None:
+        timers = self._protocol.timers
+        while not self._protocol.over:
+            timers.brought_forward.clear()
+            callback = min(timers.due, key=timers.due.__getitem__, default=None)
+            if (left := timers.due[callback] - time.monotonic() if callback else math.inf) > 0:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(left if callback else None):
+                        await timers.brought_forward.wait()
+            elif callback:
+                timers.cancel(callback)
+                callback()
+                if not self._protocol.over:
+                    await self._flush()
+
+    async def _watch_call(self) -> None:
+        """Raise when the caller has been idle too long, or its call has failed and it is not reading."""
+        self._active_at, idle_s = time.monotonic(), self._gateway.settings.idle_s
+        while (left := self._active_at + idle_s - time.monotonic()) > 0:
+            with contextlib.suppress(TimeoutError):
+                error = await asyncio.wait_for(self._call.failure(), left)
+                await asyncio.sleep(FLUSH_S)
+                raise error
+        raise DuplexError("idle_timeout", f"Nothing was sent for {idle_s:g} s.")
+
+
+async def _result_of(task: asyncio.Task[None]) -> None:
+    await task

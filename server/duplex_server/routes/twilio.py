@@ -1,0 +1,110 @@
+"""/v1/twilio: Twilio makes a request when a call rings, opens its stream, and makes another when that has ended."""
+
+import asyncio
+import contextlib
+import logging
+import re
+from functools import partial
+from urllib.parse import parse_qsl
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route, WebSocketRoute
+from starlette.websockets import WebSocket
+
+from duplex.errors import DuplexError
+from duplex.streaming.twilio import PATH
+from duplex_server.driver import run_call
+from duplex_server.gateway import Gateway
+from duplex_server.protocols.twilio import parameters, twiml
+from duplex_server.protocols.twilio.protocol import TwilioProtocol
+from duplex_server.routes.http import read_body
+from duplex_server.routes.signatures import check_signature, route_url
+from duplex_server.routes.sockets import serve_socket
+from duplex_server.transports.websocket import Socket
+
+MAX_FORM_BYTES, MAX_FIELDS = 2**16, 256
+NEXT_STEP_S = 5.0
+
+log = logging.getLogger("duplex")
+
+
+class NextSteps:
+    """TwiML for calls whose streams have just ended, until Twilio comes to ask for it."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, tuple[bytes, asyncio.Event]] = {}
+
+    def offer(self, call_sid: str, document: bytes) -> None:
+        self._waiting[call_sid] = document, asyncio.Event()
+
+    def take(self, call_sid: str) -> bytes:
+        document, taken = self._waiting.get(call_sid) or (twiml.hang_up(), asyncio.Event())
+        taken.set()
+        return document
+
+    async def wait_until_taken(self, call_sid: str) -> bool:
+        """False if there is an offer and Twilio does not come."""
+        if call_sid not in self._waiting:
+            return True
+        try:
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(self._waiting[call_sid][1].wait(), NEXT_STEP_S)
+            return False
+        finally:
+            self._waiting.pop(call_sid, None)
+
+
+def routes(gateway: Gateway) -> list[BaseRoute]:
+    """A call's stream, and the request that follows it, have its id in their path so that a proxy can pair them."""
+    next_steps = NextSteps()
+
+    def protocol_for(socket: WebSocket) -> TwilioProtocol:
+        check_signature(socket, gateway.settings)
+        return TwilioProtocol(gateway, socket.path_params.get("call_sid"), next_steps.offer)
+
+    async def run(socket: Socket, protocol: TwilioProtocol) -> None:
+        """The call counts as a connection until Twilio has its next step, so a draining server waits too."""
+        await run_call(socket, protocol)
+        if not await next_steps.wait_until_taken(protocol.call_sid) and protocol.transfer:
+            log.warning("A transfer failed: Twilio did not ask this worker what follows the stream. See docs/phone.md.")
+
+    return [
+        route
+        for path in (PATH, f"{PATH}/", f"{PATH}/{{call_sid}}")
+        for route in (
+            Route(path, partial(serve_webhook, gateway, next_steps), methods=["GET", "POST"]),
+            WebSocketRoute(path, partial(serve_socket, gateway, protocol_for, run)),
+        )
+    ]
+
+
+async def serve_webhook(gateway: Gateway, next_steps: NextSteps, request: Request) -> Response:
+    try:
+        fields = await _form(request)
+        check_signature(request, gateway.settings, fields)
+        call_sid = request.path_params.get("call_sid")
+        document = next_steps.take(call_sid) if call_sid else _connect(gateway, request, dict(fields))
+    except DuplexError as error:
+        gateway.count_refusal(error)
+        raise
+    return Response(document, media_type="text/xml")
+
+
+async def _form(request: Request) -> list[tuple[str, str]]:
+    if request.method != "POST":
+        raise DuplexError("invalid_message", "This is Twilio's voice webhook. Set its method to HTTP POST.")
+    body = await read_body(request, MAX_FORM_BYTES)
+    try:
+        return parse_qsl(body.decode(errors="replace"), keep_blank_values=True, max_num_fields=MAX_FIELDS)
+    except ValueError:
+        raise DuplexError("invalid_message", f"The form has over {MAX_FIELDS} fields.") from None
+
+
+def _connect(gateway: Gateway, request: Request, form: dict[str, str]) -> bytes:
+    """A server with no room answers 503, so that a proxy tries another worker, and Twilio its fallback URL."""
+    if not re.fullmatch(r"[\w-]{1,64}", call_sid := form.get("CallSid", ""), re.ASCII):
+        raise DuplexError("invalid_message", "The body must be Twilio's form for a voice call, with a CallSid.")
+    custom = parameters.from_webhook(request.query_params, form)
+    gateway.admit({})
+    return twiml.connect(f"{route_url(request, gateway.settings)}/{call_sid}", custom)
