@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import datetime
 import functools
+import json
 import sys
 import threading
+from collections import Counter
 from types import SimpleNamespace
 from typing import Literal
 
+import pydantic
 import pytest
 
 from duplex import DuplexError, DuplexSession, tool
@@ -17,6 +20,7 @@ from duplex.agent.responder import FILLER, MAX_ROUNDS
 from duplex.agent.toolbox import EngineTools, Toolbox
 from duplex.commands import ToolResult
 from duplex.events import ToolCall
+from duplex.streaming import wire
 from duplex.tools import Tool, as_tools
 from tests.agent.test_answering import NOISE, ONE, TWO, Echo, ToneTranscriber, answering, transcripts
 from tests.support.audio import joined, silence
@@ -381,3 +385,47 @@ async def test_clearing_what_was_said_over_an_answer_leaves_the_answer_alone():
         await until(session, "user_ended")
         diary.proceed.set()
         assert (await asyncio.wait_for(session.reply(), 10)).text == "One moment. Result booked"
+
+
+async def test_none_switches_an_option_off(connect):
+    async with connect({}, idle_ms=400, realtime=False) as (session, _):
+        await session.send(silence(0.48))
+        await until(session, "user_idle")
+        await session.update(idle_ms=None)
+        await session.send(silence(3))
+        await session.end()
+        assert not of_type([event async for event in session], "turn")
+
+
+async def test_a_number_too_large_for_json_reaches_neither_the_tool_nor_the_wire():
+    async def scale(by: float):
+        raise AssertionError("it ran")
+
+    def not_json(name):
+        raise AssertionError(f"{name} is not JSON")
+
+    with serving(with_chat({"go": [ToolCall("1", "scale", '{"by": 1e999}')]})) as server:
+        async with DuplexSession.connect(server.url, tools=[scale], realtime=False) as session:
+            await session.send_text("go")
+            (event,) = of_type((await session.reply()).events, "tool")
+    assert "must be a JSON object" in event.error
+    json.loads(wire.encode_event(event, "s16"), parse_constant=not_json)
+
+
+async def test_calls_share_their_tools_schemas_and_let_others_run_while_they_build_them(monkeypatch):
+    def numbered(number):
+        def function(day: datetime.date, guests: int = 2): ...
+
+        function.__name__ = f"book_{number}"
+        return function
+
+    turns, built, create_model = 0, [], pydantic.create_model
+    monkeypatch.setattr(pydantic, "create_model", lambda *a, **k: built.append(turns) or create_model(*a, **k))
+    functions = [numbered(number) for number in range(128)]
+    async with with_chat({}) as engine, contextlib.AsyncExitStack() as stack:
+        opening = asyncio.gather(*(stack.enter_async_context(engine.session(tools=functions)) for _ in range(5)))
+        while not opening.done():
+            turns += 1
+            await asyncio.sleep(0)
+        await opening
+    assert len(built) == 128 and max(Counter(built).values()) <= 5  # one for each call

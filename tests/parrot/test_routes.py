@@ -15,13 +15,19 @@ from tests.support.parrot import asked, spoken, words
 
 pytestmark = pytest.mark.models
 OFFLINE = {"realtime": False, "seed": 0}
+AGENT = """
+async def agent(call):
+    async with call.answer(greedy=True) as session:
+        async for _ in session:
+            pass
+"""
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """Live has no seed, so an agent makes the parrot's speech the same each time."""
     agent = tmp_path_factory.mktemp("agent") / "steady.py"
-    agent.write_text("async def agent(call):\n    await call.answer(greedy=True)\n")
+    agent.write_text(AGENT)
     with served("--model=parrot", f"--agent={agent}:agent", command=REAL) as server:
         yield server
 

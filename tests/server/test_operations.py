@@ -11,13 +11,17 @@ import psutil
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
+from websockets.asyncio.client import connect
+from websockets.exceptions import InvalidStatus
 
 from duplex import DuplexError, DuplexSession
+from duplex.options import SessionOptions
 from duplex.runtime import thread as runtime
 from duplex_clients.cli.main import main
 from tests.support.audio import joined, require_program, silence, tone
 from tests.support.cli import REAL, duplex, served
-from tests.support.conversation import converse, of_type, until
+from tests.support.conversation import converse, loaded, of_type, until
+from tests.support.hearing import ToneTranscriber
 from tests.support.scripted import REPLY, ScriptedModel
 from tests.support.server import eventually, serving
 
@@ -188,3 +192,16 @@ def test_a_page_whose_folder_holds_private_files_is_refused(tmp_path, capsys, mo
     (tmp_path / "index.html").touch()
     assert main(["serve", "--port=0", "--model=none", f"--static={tmp_path}", flag.format(tmp_path)]) == 1
     assert "anyone could download it" in capsys.readouterr().err
+
+
+async def test_a_full_transcriber_gives_one_answer_everywhere():
+    engine = loaded(ScriptedModel(), ToneTranscriber, transcriber="tones", max_sessions=1)
+    with serving(engine) as server:
+        assert server.runtime.info.modes[0] == "duplex" and code(server, "/ready") == 200
+        async with DuplexSession.connect(server.url, transcribe=True):
+            assert server.runtime.worker.room(SessionOptions(mode="duplex")).fullness < 1
+            assert code(server, "/ready") == 503
+            assert "\nduplex_fullness 1.0\n" in httpx.get(f"{server.http}/metrics").text
+            with pytest.raises(InvalidStatus, match="503"):  # before the upgrade, so a proxy can try another
+                await connect(f"{server.url}/v1/live/sessions")
+        await eventually(lambda: code(server, "/ready") == 200)

@@ -192,3 +192,14 @@ async def test_text_that_follows_a_commit_follows_its_words():
     assert contents(echo.asked[-1]) == ["Hi.", "one typed"]
     spoken, written, _ = (event for event in client.events if event.type == "conversation.item.added")
     assert (written.item.id, written.previous_item_id) == ("mine", spoken.item.id)
+
+
+async def test_g711_holds_back_no_audio_either_way():
+    """A frame's bytes make a whole frame at once, as they do on Twilio."""
+    async with calling() as client:
+        audio_format = {"format": {"type": "audio/pcmu"}}
+        await client.update(audio={"input": audio_format, "output": audio_format})
+        turn = g711.encode(joined(tone(0.64, 8000), np.zeros(8 * 480, np.float32)), "pcmu")  # just enough to end it
+        await client.sdk.input_audio_buffer.append(audio=base64.b64encode(turn).decode())
+        await client.until("response.done")
+    assert {len(base64.b64decode(delta)) for delta in client.joined("output_audio")} == {8 * 80}

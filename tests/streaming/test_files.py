@@ -175,8 +175,17 @@ def test_text_in_any_editors_encoding(tmp_path, encoding, ending):
     assert read_text(tmp_path / "prompt") == "Café\n第二行"
 
 
-def test_text_in_a_legacy_encoding_is_refused_and_not_guessed_at(tmp_path):
-    (tmp_path / "prompt").write_bytes("Café au lait".encode("cp1252"))
+@pytest.mark.parametrize("text", ["¡Hola!\n", "é", "Sí", "你好"])
+def test_a_short_text_is_not_taken_for_utf_16(tmp_path, text):
+    (tmp_path / "prompt").write_bytes(text.encode())
+    assert read_text(tmp_path / "prompt") == text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("Café au lait", "cp1252"), ("こんにちは\r\n", "shift_jis"), ("はい", "shift_jis")]
+)
+def test_text_in_a_legacy_encoding_is_refused_and_not_guessed_at(tmp_path, text, encoding):
+    (tmp_path / "prompt").write_bytes(text.encode(encoding))
     with pytest.raises(DuplexError, match="Save it as UTF-8"):
         read_text(tmp_path / "prompt")
 
