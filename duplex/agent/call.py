@@ -13,7 +13,7 @@ class AgentsCall(Protocol):
 
     @property
     def away(self) -> bool:
-        """The caller's connection has dropped, and may come back."""
+        """The caller has not connected yet, or has dropped and may come back."""
 
     def tell(self, event: ClientEvent) -> None:
         """To the client."""

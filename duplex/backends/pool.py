@@ -1,4 +1,7 @@
-"""An engine's transcriber, chat model and turn model: which it gets, and how many calls they can serve."""
+"""An engine's transcriber, chat model and turn model: which it gets, and how many calls they can serve.
+
+Its voice is not here. That takes the speech model's place, so `runtime/load.py` chooses it.
+"""
 
 import asyncio
 import threading

@@ -38,7 +38,7 @@ class Batch:
 
 
 class Core:
-    """Call `receive` and `run_pass` in turn, on one thread. It answers through `send`, and knows nothing of turns."""
+    """Call `receive` and `run_pass` in turn, on one thread. It answers through `send`. Turns reach it as demands."""
 
     def __init__(self, model: Model[Any], clock: Callable[[], float], send: Callable[[list[FromCore]], None]) -> None:
         self.model, self._clock, self._send = model, clock, send

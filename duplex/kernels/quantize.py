@@ -21,9 +21,6 @@ class Int8Matrix(NamedTuple):
     codes: Tensor  # [outputs, inputs] int8, from -127 to 127
     scales: Tensor  # [outputs] float32
 
-    def dequantize(self) -> Tensor:
-        return self.codes * self.scales[:, None]
-
 
 class Int4Matrix(NamedTuple):
     """A matrix that multiplies rotated inputs: `x @ weight.T = int4_linear(rotate(x * input_scales), codes, scales)`.
@@ -38,9 +35,6 @@ class Int4Matrix(NamedTuple):
     codes: Tensor  # [outputs, inputs / 2] uint8
     scales: Tensor  # [outputs, inputs / GROUP] float16, of either sign
     input_scales: Tensor  # [inputs], in the wide weight's dtype
-
-    def dequantize(self) -> Tensor:
-        return rotate(unpack_int4(self.codes, self.scales)) * self.input_scales
 
 
 def matrix_bits(inputs: int, bits: int) -> int:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,7 +36,7 @@ ABOUT_OUTPUT = (commands.Played, commands.ToolResult, commands.Barrier)  # so st
 
 
 class CallHandle(Link):
-    """It owns the call's options. The app's commands come through `command`, and a remote caller's through `submit`.
+    """It owns the call's options. Commands come by a method for each sender, since their rights differ.
 
     `options` have been checked, and `locked` names those that a server's agent has set.
     A server passes its own limits, as its clients have buffers of their own.
@@ -86,7 +86,7 @@ class CallHandle(Link):
         finally:
             runtime.connecting -= 1
 
-        setup = self.setup._replace(paced=paced)
+        setup = self.setup = self.setup._replace(paced=paced)
         if setup.transcribed or setup.capabilities.intonation:
             self._pipeline = Pipeline(self, setup, runtime.backends, runtime.tools, self._temperature)
             mailbox.agent_events = self._pipeline.events
@@ -132,6 +132,7 @@ class CallHandle(Link):
 
     @property
     def away(self) -> bool:
+        """Its caller has not connected yet, or has dropped and may come back."""
         return self._mailbox.away
 
     def set_away(self, away: bool) -> None:
@@ -141,8 +142,8 @@ class CallHandle(Link):
 
     # Commands
 
-    async def submit(self, command: CallerCommand) -> CallerCommand | None:
-        """A remote caller's. Returns as much of it as the caller may ask. An `Update` that fails raises."""
+    async def from_caller(self, command: CallerCommand) -> CallerCommand | None:
+        """Returns as much of it as the caller may ask. An `Update` that fails raises."""
         allowed = self._permitted(command)
         if allowed and (not self.hanging_up or isinstance(allowed, ABOUT_OUTPUT)):
             await self._obey(allowed)
@@ -159,8 +160,10 @@ class CallHandle(Link):
             self._warn_once(WarningEvent(code="option_overruled", message=message))
         return allowed
 
-    async def direct(self, command: CallerCommand) -> None:
-        """A server's agent's. What it sets, the caller can no longer change."""
+    async def from_server_agent(self, command: CallerCommand) -> None:
+        """What it sets, the caller can no longer change."""
+        if self.away and not isinstance(command, commands.HangUp):
+            await self.wait_for_room(self._max_items)
         await self._obey(command)
         if isinstance(command, commands.Update):
             self._locked |= command.options.keys()
@@ -204,7 +207,8 @@ class CallHandle(Link):
             raise DuplexError("input_ended", "The input has ended, so the session takes no more.")
 
     async def _put(self, command: Command) -> None:
-        await self.wait_for_room(self._max_items + SPARE_ITEMS)
+        if not self.away:  # then no room would come, and a caller can only be sending the few that open its call
+            await self.wait_for_room(self._max_items + SPARE_ITEMS)
         self._mailbox.inbox.put(command)
 
     async def wait_for_room(self, items: int) -> None:
@@ -265,8 +269,9 @@ class CallHandle(Link):
                 message = "Samples that are not finite were replaced with silence."
                 self._warn_once(WarningEvent(code="invalid_samples", message=message))
             pcm = np.nan_to_num(pcm, posinf=0, neginf=0).clip(-1, 1)
-        for piece in _seconds_of(pcm, self.options.input_rate):
-            await self._put_frames(self._framer.push(piece))
+        rate = self.options.input_rate
+        for start in range(0, len(pcm), rate):  # a long recording is never resampled in one go
+            await self._put_frames(self._framer.push(pcm[start : start + rate]))
 
     async def _put_frames(self, frames: list[Pcm]) -> None:
         inbox = self._mailbox.inbox
@@ -310,11 +315,3 @@ class CallHandle(Link):
     async def follow_language(self, language: str) -> None:
         await self._prepare_speech(self.options.in_language(language))
         self.instruct(commands.HeardLanguage(language))
-
-
-def _seconds_of(pcm: Pcm, rate: int) -> Iterator[Pcm]:
-    """So that a long recording is never resampled in one go."""
-    if len(pcm) <= rate:
-        yield pcm
-    else:
-        yield from np.split(pcm, range(rate, len(pcm), rate))

@@ -163,7 +163,7 @@ class Runtime:
         return Setup(capabilities, transcribed, chats, recorded=self.recorder is not None)
 
     def room(self, options: SessionOptions) -> Room:
-        """Whether the engine would take a call with these options now. Nothing else decides that."""
+        """Whether the engine would take a call with these options now."""
         if self.thread.failure:
             return Room(1, self.thread.failure)
         connecting = Room.counted(self.connecting, 2 * self.model.capacity.sessions, "too many calls are connecting")
@@ -172,7 +172,7 @@ class Runtime:
 
     @contextlib.contextmanager
     def admitted(self, options: SessionOptions) -> Iterator[None]:
-        """Holds a call's place with the transcriber, or raises. The core has the last word on the rest."""
+        """Holds a call's place with the transcriber, or raises. The core asks its scheduler again when it seats it."""
         if error := self.room(options).refusal:
             raise error
         backends, transcribed = self.backends, self.setup(options).transcribed

@@ -56,7 +56,7 @@ class Worker:
         return min(self._clock() + FRAME_S, self.core.wake_at, *(call.wake_at for call in self.calls.values()))
 
     def room(self, options: SessionOptions) -> Room:
-        """Any thread may ask. A call that has just hung up counts until the next pass, so then the core decides."""
+        """Any thread may ask. While a call that has ended still has its seat, say yes, and let the core decide."""
         leaving = len(self.calls) < len(self.core.seats) or any(
             c.mailbox.outbox.closed for c in list(self.calls.values())
         )

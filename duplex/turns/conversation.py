@@ -26,10 +26,10 @@ from duplex.options import MAX_TEXT_CHARS, SessionOptions
 from duplex.scheduler.job import Demand, Phase
 from duplex.streaming.pacing import Frame, Pacer
 from duplex.turns.inputs import Input, Item, Uncommitted
-from duplex.turns.machine import Notice, TurnMachine
+from duplex.turns.machine import TurnMachine
 from duplex.turns.playback import Playback
 from duplex.turns.script import Script
-from duplex.turns.table import AGENT_SPEAKING, USER_HAS_TURN, State
+from duplex.turns.table import AGENT_SPEAKING, USER_HAS_TURN, Notice, State
 from duplex.turns.timeline import InputTimes
 from duplex.turns.user_audio import UserAudio
 from duplex.turns.values import Outcome, Progress, ReplyRequested, SetPersona, SetSpeech, Setup, Status, Step
@@ -49,7 +49,7 @@ class Conversation:
         self._emit, self._setup, self._chunk = self._outcomes.append, setup, model.chunk_frames
         self._script = Script(self._emit)
         self._machine = TurnMachine(options, self._script, setup.capabilities, model.silence_ms)
-        self._answered = setup.has_chat_model and self._machine.takes_turns
+        self._chat_replies = setup.has_chat_model and self._machine.takes_turns
         self._playback = Playback(self._machine.takes_turns, setup.paced, self._emit)
         self._user = UserAudio(self._emit, not model.needs_answerer, setup.transcribed or setup.capabilities.intonation)
         self._pacer, self._caller = Pacer(), CallerLevel()
@@ -182,9 +182,9 @@ class Conversation:
         return acted
 
     def _follow_listener(self, now: float, status: Status) -> bool:
-        """Returns whether that ended the agent's turn. An ending call does not wait: its transport plays the rest."""
+        """Returns whether that ended the agent's turn. After `End`, all of its audio counts as heard."""
         before = self.state, self._machine.replies
-        self._machine.played(0 if self._input.ending else self._playback.unheard_ms)
+        self._machine.listener_progressed(0 if self._input.ending else self._playback.unheard_ms)
         if ended := before != (self.state, self._machine.replies):
             self._settle(status)
             if self._machine.owes_speech:
@@ -282,7 +282,7 @@ class Conversation:
             self._pending = frame
             return
         self._playback.silence()
-        if self._machine.state is State.USER:
+        if self._machine.state in USER_HAS_TURN:
             self._user.feed(frame)
 
     # Commands
@@ -346,7 +346,7 @@ class Conversation:
 
     def _type(self, typed: commands.SendText) -> None:
         machine = self._machine
-        if machine.options.auto_respond and not self._answered and not machine.options.tools:
+        if machine.options.auto_respond and not self._chat_replies and not machine.options.tools:
             message = "A speech model cannot read text. Use a chat model, or turn auto_respond off and answer with say."
             return self._emit(ErrorEvent(code="text_unsupported", message=message))
         if machine.agent_has_floor and machine.options.barge_in:
@@ -436,9 +436,9 @@ class Conversation:
                 self._script.stop()
             case Notice.USER_SPEAKING if self._script.is_answer:  # it has not been heard, and is now out of date
                 self._script.stop()
-            case Notice.USER_SPEAKING if self._answered:  # and so is one begun at their last pause
+            case Notice.USER_SPEAKING if self._chat_replies:  # and so is one begun at their last pause
                 self._emit(ReplyCancelled())
-            case Notice.USER_PAUSED if self._answered:
+            case Notice.USER_PAUSED if self._chat_replies:
                 self._emit(UserPaused(options.prompt, options.auto_respond and not self._script.utterance))
             case Notice.CLASSIFY_PAUSE:
                 self._emit(ClassifyPause(machine.verdicts.number))
@@ -450,7 +450,7 @@ class Conversation:
                 self._deferred.wants_reply &= self._script.utterance is not None
                 self._emit(ReplyRequested(machine.requested))
                 settings, self._settings = self._settings if machine.requested else None, None
-                if self._answered and not self._script.utterance:
+                if self._chat_replies and not self._script.utterance:
                     self._script.expect_answer(machine.replies)
                     self._emit(ReplyWanted(machine.replies, options.prompt, machine.requested, settings))
 

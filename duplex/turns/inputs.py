@@ -22,7 +22,7 @@ class Uncommitted:
     frame: Frame
 
 
-class Live:
+class RealTime:
     """The caller is there now. Silence stands in for input that is late, and lag is shed."""
 
     time_stopped = waits_for_text = False
@@ -99,7 +99,7 @@ class Offline:
 class PushToTalk:
     """Audio is only collected for the next commit, so replies always run on made-up silence, at `timing`'s pace."""
 
-    def __init__(self, timing: Live | Offline, machine: TurnMachine) -> None:
+    def __init__(self, timing: RealTime | Offline, machine: TurnMachine) -> None:
         self._timing, self._machine = timing, machine
 
     def admits(self, item: Item, step_pending: bool) -> bool:
@@ -123,7 +123,7 @@ class Input:
         self._verdicts: deque[Verdict] = deque()  # likewise
         self._machine, self._pacer = machine, pacer
         live = machine.options.realtime
-        self._timing = Live(self._queue, machine, pacer) if live else Offline(self._queue, machine, script)
+        self._timing = RealTime(self._queue, machine, pacer) if live else Offline(self._queue, machine, script)
         self.choose_policy()
 
     def __len__(self) -> int:

@@ -1,7 +1,5 @@
 """The turn machine: decides who has the floor, from what the user and the agent are heard to do."""
 
-import enum
-
 from duplex.commands import Verdict
 from duplex.events import TurnEvent, TurnKind, WarningEvent
 from duplex.frames import FRAME_MS, frames_in
@@ -9,7 +7,7 @@ from duplex.models.base import Directive
 from duplex.options import SessionOptions
 from duplex.options.session import BARGE_IN_MS
 from duplex.turns.script import Script
-from duplex.turns.table import AGENT_HAS_FLOOR, AGENT_SPEAKING, TRANSITIONS, USER_HAS_TURN, State, Trigger
+from duplex.turns.table import AGENT_HAS_FLOOR, AGENT_SPEAKING, TRANSITIONS, USER_HAS_TURN, Notice, State, Trigger
 from duplex.turns.values import Capabilities
 from duplex.turns.verdicts import Verdicts
 from duplex.turns.voice import FADE_MS, ONSET_MS, Voice
@@ -25,17 +23,6 @@ MAX_TURN_MS = 60_000  # unless the app sets one: for a model that will not stop,
 HOLD_CEILING_MS = 12_000  # after an interruption in `duplex` mode, so that room noise cannot mute the agent for good
 DUCKED_GAIN = 0.25
 ENDLESS = 2**31
-
-
-class Notice(enum.Enum):
-    """A change that is no boundary, but that the conversation acts on."""
-
-    USER_SPEAKING = enum.auto()  # they have taken the floor, or gone on after a pause
-    USER_PAUSED = enum.auto()
-    REPLY_WANTED = enum.auto()
-    AGENT_STOPPED = enum.auto()  # the model must drop what it was about to say
-    CLASSIFY_PAUSE = enum.auto()
-    CLASSIFY_OVERLAP = enum.auto()
 
 
 class TurnMachine:
@@ -310,11 +297,11 @@ class TurnMachine:
         if still_audible and self.takes_turns:
             self._stop_agent(cut_off=False)
             self._ends_for = reason
-        elif not (still_audible and reason == "quiet"):  # a `duplex` model runs on, and its quiet outgrows the backlog
+        elif not (still_audible and reason == "quiet"):  # in `duplex` mode, wait until the quiet has been heard too
             self._end_agent_turn(reason)
 
-    def played(self, unheard_ms: int) -> None:
-        """The listener has got further. The agent's turn ends when its last sound has been heard."""
+    def listener_progressed(self, unheard_ms: int) -> None:
+        """The agent's turn ends when its last sound has been heard."""
         self._unheard_ms = unheard_ms
         if self._ends_for and unheard_ms <= self._quiet_ms:
             self._voiced_until_ms = max(self._voiced_until_ms, self.now_ms)
@@ -384,6 +371,7 @@ class TurnMachine:
             self._fire(Trigger.START, "respond")
 
     def _stop_agent(self, cut_off: bool) -> None:
+        """A turn that waits to be heard comes here twice: when the model has said all, and when the turn ends."""
         has_stopped, self._ends_for = self._ends_for, None
         if has_stopped and not cut_off:  # what it has been asked for since then is for its next turn
             return

@@ -14,6 +14,17 @@ class State(enum.Enum):
     BOTH = enum.auto()  # both have a turn
 
 
+class Notice(enum.Enum):
+    """A change that is no boundary, but that the conversation acts on."""
+
+    USER_SPEAKING = enum.auto()  # they have taken the floor, or gone on after a pause
+    USER_PAUSED = enum.auto()
+    REPLY_WANTED = enum.auto()
+    AGENT_STOPPED = enum.auto()  # the model must drop what it was about to say
+    CLASSIFY_PAUSE = enum.auto()
+    CLASSIFY_OVERLAP = enum.auto()
+
+
 class Trigger(enum.Enum):
     SPEECH = enum.auto()  # the user's voice begins
     NOISE = enum.auto()  # it was too short to be a voice

@@ -80,7 +80,7 @@ class AgentLink(Link):
         self.raise_if_closed()
         self.call.raise_if_closed()
         try:
-            await self.call.direct(HangUp() if isinstance(command, End) else command)
+            await self.call.from_server_agent(HangUp() if isinstance(command, End) else command)
         except DuplexError as error:
             raise DuplexError("session_closed", error.message) if error.code == "input_ended" else error from None
 
@@ -88,7 +88,7 @@ class AgentLink(Link):
         """`IncomingCall.answer` hangs up."""
 
     async def say_goodbye(self) -> None:
-        await self.call.direct(HangUp())
+        await self.call.from_server_agent(HangUp())
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.call.wait_closed(), GOODBYE_S)
         self.call.end(None)
@@ -128,7 +128,9 @@ class IncomingCall:
             raise DuplexError("session_closed", "The call is over, so it cannot be transferred.")
         self._transfer(to)
         if self._link:
-            await self._link.call.direct(HangUp())  # without waiting, since the call waits for a tool that does this
+            await self._link.call.from_server_agent(
+                HangUp()
+            )  # without waiting, since the call waits for a tool that does this
         else:
             self._choose(DuplexError("transferred", "The call was transferred."))
 

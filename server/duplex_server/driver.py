@@ -19,7 +19,7 @@ from duplex.runtime.handle import CallHandle
 from duplex.streaming.playout import Playout, PlayoutQueue
 from duplex.system.share import metered, pause
 from duplex_server.gateway import HungUp, server_stopping
-from duplex_server.protocols.base import LoadChatModel, Message, Protocol, Steps
+from duplex_server.protocols.base import Actions, LoadChatModel, Message, Protocol
 from duplex_server.reading import read_json
 from duplex_server.transports.base import FLUSH_S, Transport, first_to_finish
 
@@ -45,6 +45,9 @@ async def farewell(transport: Transport, protocol: Protocol) -> AsyncIterator[No
     except HungUp:
         await transport.close((), None)
         return
+    except asyncio.CancelledError:
+        await transport.close((), server_stopping())
+        raise
     except DuplexError as failure:
         error = None if failure.code == "transferred" else failure
     except Exception:
@@ -61,7 +64,7 @@ class Driver:
 
     def __init__(self, transport: Transport, protocol: Protocol) -> None:
         self._transport, self._protocol, self._gateway = transport, protocol, transport.gateway
-        self._began = asyncio.Event()
+        self._began, self._timer_fired = asyncio.Event(), asyncio.Event()
         self._flushing = asyncio.Lock()
         self._barrier: tuple[Barrier, asyncio.Event] | None = None  # that a handler waits for
         self._active_at = 0.0
@@ -79,8 +82,8 @@ class Driver:
                 await self._perform(protocol.begin())
                 self._began.set()
                 call.set_away(False)
-                work = [self._follow(), _result_of(reading), transport.watch(self._hear_track)]
-                await first_to_finish(*work, self._run_timers(), self._watch_call(), *self._playout_work())
+                work: list[Any] = [self._follow(), reading, transport.watch(self._hear_track), *self._playout_work()]
+                await first_to_finish(*work, self._run_timers(), self._flush_for_timers(), self._watch_call())
         except DuplexError as error:
             if not self._began.is_set() and error.code != "transferred":
                 self._gateway.count_refusal(error)
@@ -113,6 +116,7 @@ class Driver:
         await first_to_finish(read(), give_up())
 
     def _choose_playout(self, options: SessionOptions) -> bool:
+        """Once the call's options are known. Returns whether it has one."""
         protocol, track = self._protocol, self._transport.track
         protocol.has_track, protocol.playout = track is not None, track or protocol.make_playout(options)
         if isinstance(protocol.playout, Playout):
@@ -149,19 +153,19 @@ class Driver:
     async def _parse(self, data: str | bytes) -> Message:
         return await read_json(data, self._protocol.tag) if self._protocol.is_json(data) else data
 
-    async def _perform(self, steps: Steps | None) -> None:
+    async def _perform(self, actions: Actions | None) -> None:
         """Run one of the protocol's handlers to its end."""
-        if steps is None:
+        if actions is None:
             return
         with contextlib.suppress(StopIteration):
-            action = next(steps)
+            action = next(actions)
             while True:
                 try:
                     outcome = await self._do(action)
                 except DuplexError as error:
-                    action = steps.throw(error)
+                    action = actions.throw(error)
                 else:
-                    action = steps.send(outcome)
+                    action = actions.send(outcome)
 
     async def _do(self, action: Any) -> object:
         if isinstance(action, np.ndarray):
@@ -175,10 +179,10 @@ class Driver:
                 await self._call.report(action)
         elif isinstance(action, Barrier):
             self._barrier = action, (returned := asyncio.Event())
-            await self._call.submit(action)
+            await self._call.from_caller(action)
             await returned.wait()
         else:
-            return await self._call.submit(action)
+            return await self._call.from_caller(action)
         return None
 
     async def _hear(self, pcm: Pcm) -> None:
@@ -202,12 +206,10 @@ class Driver:
             if playout and (reached := playout.take(event)) is not None:
                 protocol.commands += reached
                 protocol.cut_off(reached)
-            protocol.tell(event)
+            protocol.take_event(event)
             if self._barrier and event is self._barrier[0]:
                 self._barrier[1].set()
-            if (
-                not self._call.options.realtime
-            ):  # it may have sent everything, and be waiting for the rest of the answer
+            if not self._call.options.realtime:  # it may have sent all, and be waiting for the answer
                 self._active_at = time.monotonic()
             await self._flush()
         if playout:
@@ -217,7 +219,7 @@ class Driver:
         await self._transport.linger()
 
     async def _flush(self, wait: bool = False) -> None:
-        """If another task is already at it, this one goes on, so that a slow reader does not stop its own input."""
+        """Returns at once if another task is flushing, unless `MAX_OUTGOING` messages wait."""
         commands, outgoing = self._protocol.commands, self._protocol.outgoing
         if not wait and (not (commands or outgoing) or (self._flushing.locked() and len(outgoing) < MAX_OUTGOING)):
             return
@@ -227,7 +229,7 @@ class Driver:
                     await self._transport.send(outgoing.popleft())
                     continue
                 with contextlib.suppress(DuplexError):  # the call has ended, and its events will say why
-                    await self._call.submit(commands.popleft())
+                    await self._call.from_caller(commands.popleft())
 
     def _playout_work(self) -> list[Any]:
         playout = self._protocol.playout
@@ -267,8 +269,13 @@ class Driver:
             elif callback:
                 timers.cancel(callback)
                 callback()
-                if not self._protocol.over:
-                    await self._flush()
+                self._timer_fired.set()
+
+    async def _flush_for_timers(self) -> None:
+        """Apart from them, so that a caller who does not read cannot hold up the one that ends its call."""
+        while await self._timer_fired.wait():
+            self._timer_fired.clear()
+            await self._flush()
 
     async def _watch_call(self) -> None:
         """Raise when the caller has been idle too long, or its call has failed and it is not reading."""
@@ -278,8 +285,6 @@ class Driver:
                 error = await asyncio.wait_for(self._call.failure(), left)
                 await asyncio.sleep(FLUSH_S)
                 raise error
+            if self._call.away:  # its transport has a limit of its own for that
+                self._active_at = time.monotonic()
         raise DuplexError("idle_timeout", f"Nothing was sent for {idle_s:g} s.")
-
-
-async def _result_of(task: asyncio.Task[None]) -> None:
-    await task

@@ -124,7 +124,7 @@ class Gateway:
 
     @contextlib.asynccontextmanager
     async def call(
-        self, request: CallRequest, is_paced: Callable[[SessionOptions], bool] = lambda options: False
+        self, request: CallRequest, choose_playout: Callable[[SessionOptions], bool]
     ) -> AsyncIterator[CallHandle]:
         """An open call. It is `away` to begin with, so that a greeting waits until there is someone to hear it."""
         if self.draining:
@@ -140,7 +140,7 @@ class Gateway:
             async with contextlib.AsyncExitStack() as stack:
                 stack.push_async_callback(call.close)
                 stack.enter_context(_logged(call, request.route))
-                await call.open(is_paced(call.options))
+                await call.open(paced=choose_playout(call.options))
                 agent.connected()
                 yield call
 

@@ -86,7 +86,7 @@ async def test_the_last_call_survives_a_double_click_and_failed_starts(quiet, tm
             await fails_with("shutting down. Wait until")
             assert "Agent: Keep this\n" in (await downloaded(page, "#save-text")).read_text()
             assert np.abs(soundfile.read(await downloaded(page, "#save-audio"))[0]).max() > 0.1
-    assert len(server.runtime.model.streams) == 1
+        assert len(server.runtime.model.streams) == 1
 
 
 async def test_keys_are_told_apart_and_enter_does_not_hang_up(quiet):
@@ -144,13 +144,13 @@ async def test_hanging_up_mid_answer_saves_only_the_words_that_were_played(quiet
 
 async def test_hanging_up_while_it_thinks_keeps_the_question(tmp_path):
     engine, may_answer = with_chat({}), threading.Event()
-    transcribe = engine.backends.transcribe
+    hear = engine.backends.hear
 
-    async def slowly(pcm):
+    async def slowly(*speech):
         await eventually(may_answer.is_set)
-        return await transcribe(pcm)
+        return await hear(*speech)
 
-    engine.backends.transcribe = slowly
+    engine.backends.hear = slowly
     with serving(engine, page=DEMO) as server:
         async with browsing() as page:
             await start_without_a_microphone(page, server.http, wav(tmp_path / "one.wav", ONE))

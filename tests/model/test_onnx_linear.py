@@ -10,7 +10,7 @@ from duplex.kernels import onnx_linear
 from duplex.kernels.ops import PLAIN
 from duplex.kernels.quantize import quantize, quantize_int4
 from duplex.models.personaplex.linear import Linears
-from tests.model.test_quantize import error, normal
+from tests.model.test_quantize import dequantized, error, normal
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_the_four_bit_product_adds_only_the_rounding_of_its_inputs():
     weight, x, banks = normal(256, 256) * normal(256, seed=1).exp(), normal(2, 256, seed=2), onnx_linear.Banks()
     product = banks.add(weight, 4)
     banks.build()
-    assert error(product(x), x @ quantize_int4(weight, onnx_linear.BLOCK[4]).dequantize().T) < 0.01
+    assert error(product(x), x @ dequantized(quantize_int4(weight, onnx_linear.BLOCK[4])).T) < 0.01
 
 
 def test_an_outlier_among_the_inputs_does_not_drown_the_others():
@@ -82,5 +82,5 @@ def test_without_onnxruntime_the_plain_product_is_used_and_the_user_is_told(no_o
     weight, x = normal(32, 128), normal(2, 128, seed=1)
     with Linears(bits, on_cpu=True) as linears:
         linear = linears.temporal(weight)
-    assert error(linear(PLAIN, x), x @ quantize(weight, bits).dequantize().T) < 1e-5
+    assert error(linear(PLAIN, x), x @ dequantized(quantize(weight, bits)).T) < 1e-5
     assert "onnxruntime" in caplog.text

@@ -3,11 +3,17 @@
 import pytest
 import torch
 
-from duplex.kernels.quantize import GROUP, int4_linear, matrix_bytes, quantize, rotate, unpack_int4
+from duplex.kernels.quantize import GROUP, Int8Matrix, int4_linear, matrix_bytes, quantize, rotate, unpack_int4
 
 
 def normal(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def dequantized(matrix):
+    if isinstance(matrix, Int8Matrix):
+        return matrix.codes * matrix.scales[:, None]
+    return rotate(unpack_int4(matrix.codes, matrix.scales)) * matrix.input_scales
 
 
 def error(got, wanted):
@@ -20,7 +26,7 @@ def test_a_matrix_comes_back_close_and_takes_the_stated_bytes(bits, most, dtype)
     weight = (normal(1100, 512) / 50).to(dtype)  # more than one block of rows
     before = weight.clone()
     matrix = quantize(weight, bits)
-    assert error(matrix.dequantize(), weight) < most
+    assert error(dequantized(matrix), weight) < most
     assert sum(part.nbytes for part in matrix) == matrix_bytes(1100, 512, bits, dtype)
     assert torch.equal(weight, before)
 
@@ -42,20 +48,20 @@ def test_the_low_half_of_a_byte_is_the_even_input():
 def test_the_four_bit_product_is_the_product_with_the_dequantised_matrix():
     matrix, x = quantize(normal(1100, 512) * normal(512, seed=1).exp(), 4), normal(3, 512, seed=2)
     got = int4_linear(rotate(x * matrix.input_scales), matrix.codes, matrix.scales)
-    assert error(got, x @ matrix.dequantize().T) < 1e-5
+    assert error(got, x @ dequantized(matrix).T) < 1e-5
 
 
 def test_large_columns_do_not_cost_the_others_their_precision():
     weight = normal(256, 256)
     weight[:, ::GROUP] *= 30
-    assert error(quantize(weight, 4).dequantize()[:, 1:GROUP], weight[:, 1:GROUP]) < 0.11
+    assert error(dequantized(quantize(weight, 4))[:, 1:GROUP], weight[:, 1:GROUP]) < 0.11
 
 
 @pytest.mark.parametrize("bits", [8, 4])
 def test_rows_and_columns_of_zeros_stay_near_zero(bits):
     weight = normal(64, 128)
     weight[3], weight[:, 5] = 0, 0
-    restored = quantize(weight, bits).dequantize()
+    restored = dequantized(quantize(weight, bits))
     assert not restored[3].any()
     assert restored[:, 5].abs().max() < 0.01
-    assert not quantize(torch.zeros(4, 128), bits).dequantize().any()
+    assert not dequantized(quantize(torch.zeros(4, 128), bits)).any()

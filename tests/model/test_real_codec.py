@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import MimiModel
 
+from duplex.backends.stt.base import Hints
 from duplex.backends.stt.whisper import Whisper
 from duplex.frames import FRAME_SAMPLES
 from duplex.models.personaplex.stepper import Stepper
@@ -67,7 +68,7 @@ def test_the_codes_for_hold_decode_to_silence_one_frame_after_speech(model):
 
 async def test_whisper_understands_a_reply_that_went_through_the_codec(monkeypatch):
     def words(pcm):
-        return re.findall(r"\w+", whisper.transcribe(pcm).lower())
+        return re.findall(r"\w+", whisper.hear(pcm, Hints()).text.lower())
 
     whisper = Whisper("openai/whisper-base")
     async with engine_saying("question-2", monkeypatch) as engine:

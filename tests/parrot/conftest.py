@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from duplex.backends.stt.base import Hints
 from tests.support.audio import joined, silence
 from tests.support.conversation import audio_of, of_type
 from tests.support.parrot import NAMES
@@ -15,7 +16,7 @@ def hear():
     whisper = Whisper("openai/whisper-base")
 
     def hear(pcm):
-        text = whisper.transcribe(joined(silence(0.3), pcm, silence(0.3))).lower()
+        text = whisper.hear(joined(silence(0.3), pcm, silence(0.3)), Hints()).text.lower()
         return " ".join(re.findall("[a-z]+", re.sub(r"\d", lambda digit: f" {NAMES[int(digit[0])]} ", text)))
 
     return hear

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import time
 
 import httpx
 import pytest
@@ -22,6 +23,7 @@ from tests.support.chat_server import running_app
 from tests.support.cli import served
 from tests.support.conversation import of_type, until
 from tests.support.relay import Relay
+from tests.support.scripted import ScriptedModel
 from tests.support.server import eventually, serving
 
 
@@ -171,3 +173,23 @@ def test_a_wrong_agent_is_named(tmp_path, name, said):
     (tmp_path / "desk.py").write_text(AGENT_FILE)
     with pytest.raises(DuplexError, match=said):
         load_agent(f"{tmp_path}/{name}")
+
+
+async def test_an_agent_that_says_much_at_once_does_not_keep_its_call_from_opening(monkeypatch):
+    async def words():
+        for _ in range(400):
+            yield "word "
+
+    async def talker(call):
+        async with call.answer() as session:
+            await session.say(words())
+
+    model = ScriptedModel(modes=("turn",))
+    prepare = model.prepare
+    monkeypatch.setattr(model, "prepare", lambda *persona: time.sleep(0.2) or prepare(*persona))
+    with serving(with_chat({}, model, agent=talker)) as server:
+        session = {"type": "realtime", "instructions": "Be brief."}
+        secret = httpx.post(f"{server.http}/v1/realtime/client_secrets", json={"session": session}).json()["value"]
+        headers = {"Authorization": f"Bearer {secret}"}
+        async with connect(f"{server.url}/v1/realtime", additional_headers=headers, max_queue=None) as socket:
+            assert json.loads(await socket.recv())["type"] == "session.created"

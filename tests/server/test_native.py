@@ -259,9 +259,9 @@ async def received(handle):
 
 async def test_a_call_is_admitted_without_a_socket(server):
     request = CallRequest("test", "test", {"mode": "turn", "greeting": "Hello.", "realtime": False})
-    async with server.server.gateway.call(request) as handle:
+    async with server.server.gateway.call(request, lambda options: False) as handle:
         handle.set_away(False)
-        await handle.submit(End())
+        await handle.from_caller(End())
         events = [event async for event in received(handle)]
     assert of_type(events, "transcript")[-1].text == "Hello."
 

@@ -76,9 +76,6 @@ class Whisper:
         codes = [match[1] for token in ids if (match := re.fullmatch(r"<\|([a-z]{2,3})\|>", token))]
         self.languages = sorted(codes) if self._multilingual else ["en"]
 
-    def transcribe(self, pcm: Pcm) -> str:
-        return self.hear(pcm, Hints()).text
-
     def hear(self, pcm: Pcm, hints: Hints) -> Transcription:
         speech_s, pcm = speech_seconds(pcm), downsample(pcm)
         if not speech_s:

@@ -61,7 +61,6 @@ class SpeakerStream(Stream):
     ) -> None:
         self._synthesiser, self._voice, self._options, self._languages = synthesiser, voice, options, languages
         self._jobs: deque[tuple[SynthesisJob, list[Word]]] = deque()  # whose audio has not all reached `_pcm`
-        self.gaps = 0  # frames of silence inside an utterance, because its next words were not ready
         self._waste = TokenBucket(WASTE_PER_S, WASTE_BURST_S)
         self._pcm: Pcm = SILENT_FRAME[:0]
         self.stop()
@@ -160,7 +159,6 @@ class SpeakerStream(Stream):
         is_starved = self._in_job and not failure and len(self._pcm) < FRAME_SAMPLES
         if is_starved or not (len(self._pcm) or self._captions):
             is_due = self.to_say or not self._clauses.final
-            self.gaps += bool(self._played and self._pause <= FRAME_SAMPLES and is_due)
             self._pause = max(0, self._pause - FRAME_SAMPLES)
             return Output(SILENT_FRAME.copy(), finished=not is_due)
 

@@ -24,11 +24,12 @@ class LoadChatModel:
 
 Message = dict[str, Any] | str | bytes  # JSON comes parsed
 
-# A handler yields what it wants done, and goes on once it has been. If it failed, the error is raised at the `yield`.
+# A handler that needs no outcome just adds to `Protocol.commands`. One that does yields what it wants done,
+# and goes on once it has been. If it failed, the error is raised at the `yield`.
 #   A command:     its value is as much of it as the caller may ask, or None. A `Barrier` waits until it comes back.
 #   Samples:       the caller's audio, at the call's input rate.
 #   An ErrorEvent: it joins the call's events.
-Steps = Generator[CallerCommand | Pcm | ErrorEvent | LoadChatModel, Any, None]
+Actions = Generator[CallerCommand | Pcm | ErrorEvent | LoadChatModel, Any, None]
 
 
 class CallView(typing.Protocol):
@@ -84,26 +85,26 @@ class Protocol(ABC):
         return True
 
     @abstractmethod
-    def start(self, message: Message | None) -> Steps | None:
+    def start(self, message: Message | None) -> Actions | None:
         """Set `request`, or leave it unset to wait for another message."""
 
     def make_playout(self, options: SessionOptions) -> PlayoutQueue | None:
         """For a caller that cannot report what it has played. A `Playout` paces the audio, through `play`."""
         return None
 
-    def configure(self) -> Steps | None:
+    def configure(self) -> Actions | None:
         """The call has been answered. An error here still refuses it."""
         return None
 
-    def begin(self) -> Steps | None:
+    def begin(self) -> Actions | None:
         """The caller is connected."""
         return None
 
     @abstractmethod
-    def receive(self, message: Any) -> Steps: ...
+    def receive(self, message: Any) -> Actions: ...
 
     @abstractmethod
-    def refuse(self, error: DuplexError, message: Message | None) -> Steps | None:
+    def refuse(self, error: DuplexError, message: Message | None) -> Actions | None:
         """A message was bad, or what it asked for failed. Raising ends the call."""
 
     def is_activity(self, message: Any) -> bool:
@@ -115,7 +116,7 @@ class Protocol(ABC):
         return pcm
 
     @abstractmethod
-    def tell(self, event: ClientEvent) -> None: ...
+    def take_event(self, event: ClientEvent) -> None: ...
 
     def play(self, pcm: Pcm) -> None:  # noqa: B027
         """Audio from its own `Playout`, when it is due."""

@@ -12,7 +12,7 @@ from duplex.options import SessionOptions, check_session_options
 from duplex.streaming.opus import OpusDecoder, OpusEncoder
 from duplex.streaming.playout import Playout
 from duplex_server.gateway import CallRequest, Gateway
-from duplex_server.protocols.base import Message, Protocol, Steps
+from duplex_server.protocols.base import Actions, Message, Protocol
 from duplex_server.protocols.voices import voice_for
 from duplex_server.reading import pieces
 
@@ -80,7 +80,7 @@ class ChatProtocol(Protocol):
         self._encoder, self._decoder = OpusEncoder(), OpusDecoder()
         self._send(Kind.HANDSHAKE)
 
-    def receive(self, message: str | bytes) -> Steps:
+    def receive(self, message: str | bytes) -> Actions:
         if isinstance(message, str) or not message or message[0] > max(Kind):
             raise DuplexError("invalid_message", "A message is binary, and begins with a kind: 0-6.")
         if message[0] == Kind.AUDIO:  # as in the reference servers, no other kind does anything
@@ -92,7 +92,7 @@ class ChatProtocol(Protocol):
                         yield item
                 yield NO_SAMPLES  # so that other calls get a turn, even if its pages are empty
 
-    def refuse(self, error: DuplexError, message: Message | None) -> Steps:
+    def refuse(self, error: DuplexError, message: Message | None) -> Actions:
         self._faults += 1
         if self._faults >= MAX_FAULTS:
             last = error.message.removeprefix(GIVING_UP)
@@ -102,7 +102,7 @@ class ChatProtocol(Protocol):
     def is_activity(self, message: str | bytes) -> bool:
         return message[:1] == bytes([Kind.AUDIO])
 
-    def tell(self, event: ClientEvent) -> None:
+    def take_event(self, event: ClientEvent) -> None:
         match event:
             case AudioEvent() if not self.playout:
                 self.play(event.pcm)

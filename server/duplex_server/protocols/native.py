@@ -8,7 +8,7 @@ from duplex.events import ClientEvent, ErrorEvent, WireEvent
 from duplex.streaming import wire
 from duplex.streaming.buffers import INBOX_ITEMS
 from duplex_server.gateway import CallRequest, Gateway
-from duplex_server.protocols.base import Message, Protocol, Steps
+from duplex_server.protocols.base import Actions, Message, Protocol
 from duplex_server.reading import pieces
 
 # Acks stop at INBOX_ITEMS. This leaves room for a client's whole window beyond that, so the socket is always read.
@@ -43,7 +43,7 @@ class NativeProtocol(Protocol):
         self._encoding = self.opening.encoding
         self._bytes_per_s = wire.sample_bytes(self._encoding) * self.call.options.input_rate
 
-    def receive(self, message: dict[str, Any] | bytes) -> Steps:
+    def receive(self, message: dict[str, Any] | bytes) -> Actions:
         if isinstance(message, dict):
             yield wire.decode_command(message)
             return
@@ -51,10 +51,10 @@ class NativeProtocol(Protocol):
         for piece in pieces(message, self._bytes_per_s):
             yield wire.decode_pcm(piece, self._encoding)
 
-    def refuse(self, error: DuplexError, message: Message | None) -> Steps:
+    def refuse(self, error: DuplexError, message: Message | None) -> Actions:
         yield ErrorEvent(code=error.code, message=error.message)
 
-    def tell(self, event: ClientEvent) -> None:
+    def take_event(self, event: ClientEvent) -> None:
         if isinstance(event, WireEvent):
             self.outgoing.append(wire.encode_event(event, self._encoding))
 

@@ -42,14 +42,14 @@ class SecretRequest(Struct):
     session: dict[str, Any] | None = None
 
 
-class Transport(Struct):
+class WebRtcOffer(Struct):
     type: Literal["webrtc"]
     sdp: str
 
 
 class LiveRequest(Struct):
     session: dict[str, Any]
-    transport: Transport
+    transport: WebRtcOffer
 
 
 class Routes:

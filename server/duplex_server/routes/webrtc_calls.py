@@ -36,7 +36,7 @@ class Calls:
 
     def hang_up(self, call_id: str) -> None:
         for connection, protocol in self._running.values():
-            if connection.answer.done() and protocol.id == call_id:
+            if connection.is_answered and protocol.id == call_id:
                 return protocol.hang_up() if connection.connected else connection.abandon()
         raise DuplexError("not_found", "There is no WebRTC call with that id on this server. It may have ended.")
 

@@ -65,9 +65,9 @@ class RateLimit:
         await pause()
 
 
-async def first_to_finish(*work: Coroutine[Any, Any, object]) -> None:
+async def first_to_finish(*work: Coroutine[Any, Any, object] | asyncio.Task[None]) -> None:
     """Run coroutines until one returns or raises, and leave none of them behind."""
-    tasks = [asyncio.create_task(metered(coroutine)) for coroutine in work]
+    tasks = [each if isinstance(each, asyncio.Task) else asyncio.create_task(metered(each)) for each in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:

@@ -59,7 +59,9 @@ class ResumableSocket(Transport):
             self._ack_due.set()
         while True:
             await self._wait_until_up()
-            if (data := await self._unless_dropped(self._socket.receive())) is None:
+            socket = self._socket
+            data = await self._unless_dropped(socket.receive())
+            if data is None or socket is not self._socket:  # the client has been told to send that one again
                 continue
             if (count := wire.acknowledged(data)) is not None:
                 self._forget(count)
@@ -78,9 +80,7 @@ class ResumableSocket(Transport):
     async def watch(self, hear: object) -> None:
         while True:
             with contextlib.suppress(HungUp):
-                replaced = self._changed.wait_until(
-                    lambda: self._successor or not self._up
-                )  # the client may know first
+                replaced = self._changed.wait_until(lambda: self._successor or not self._up)
                 await first_to_finish(replaced, self._socket.watch(), self._acknowledge())
             self._drop()
             if not self._token or (not self._successor and await self._socket.close_code() in DELIBERATE_CLOSES):

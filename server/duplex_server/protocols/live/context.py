@@ -12,7 +12,7 @@ from duplex.backends.llm.base import DEFAULT_PROMPT
 from duplex.commands import AddMessage, Update
 from duplex.errors import DuplexError
 from duplex.options import MAX_TEXT_CHARS
-from duplex_server.protocols.base import Steps
+from duplex_server.protocols.base import Actions
 from duplex_server.protocols.live.messages import Config, Message, text_of
 
 MAX_NOTE_CHARS = 2000  # the latest, in a speech model's prompt, where each token takes a frame of the window
@@ -57,15 +57,15 @@ class Context:
             taken &= bool((yield self._as_command(message)))
         return taken
 
-    def remember(self, message: Message) -> Steps:
+    def remember(self, message: Message) -> Actions:
         if not (yield self._as_command(message)):
             raise prompt_is_locked()
 
-    def instruct(self, text: str) -> Steps:
+    def instruct(self, text: str) -> Actions:
         """In the prompt, since a chat model's history forgets its start."""
         yield from self._set_prompt(f"{self._instructions or DEFAULT_PROMPT}\n{text}", self._notes)
 
-    def think(self, text: str, chat_model_answers: bool) -> Steps:
+    def think(self, text: str, chat_model_answers: bool) -> Actions:
         if not chat_model_answers:
             yield from self._set_prompt(self._instructions, _latest(f"{self._notes}\n{text}"))
         yield from self.remember(Message(role="system", content=text))
@@ -73,7 +73,7 @@ class Context:
     def _as_command(self, message: Message) -> AddMessage:
         return AddMessage(next(self._keys), ROLES.get(message.role or "", "note"), text_of(message.content))
 
-    def _set_prompt(self, instructions: str, notes: str) -> Steps:
+    def _set_prompt(self, instructions: str, notes: str) -> Actions:
         prompt = _prompt(instructions, notes)
         if len(prompt or "") > MAX_TEXT_CHARS:
             raise DuplexError("prompt_too_long", f"All the instructions together may have {MAX_TEXT_CHARS} characters.")

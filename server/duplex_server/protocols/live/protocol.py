@@ -16,7 +16,7 @@ from duplex.options import SessionOptions, check_session_options
 from duplex.streaming import wire
 from duplex.streaming.playout import Playout
 from duplex_server.gateway import CallRequest, Gateway
-from duplex_server.protocols.base import LoadChatModel, Message, Protocol, Steps
+from duplex_server.protocols.base import Actions, LoadChatModel, Message, Protocol
 from duplex_server.protocols.live import config as configs
 from duplex_server.protocols.live import messages
 from duplex_server.protocols.live.config import PATH as PATH
@@ -63,7 +63,7 @@ class LiveProtocol(Protocol):
     def expected_options(self) -> dict[str, Any]:
         return {"mode": configs.mode_for(self.gateway.info), "transcribe": self.gateway.transcribes}
 
-    def start(self, message: Any) -> Steps:
+    def start(self, message: Any) -> Actions:
         self._event_id = event_id_of(message)
         if not self._given and message["type"] != "session.start":
             raise DuplexError("invalid_event", "The first event must be session.start.")
@@ -87,7 +87,7 @@ class LiveProtocol(Protocol):
     def make_playout(self, options: SessionOptions) -> Playout:
         return Playout(lead_ms=FRAME_MS)
 
-    def begin(self) -> Steps:
+    def begin(self) -> Actions:
         assert self.playout
         config, options, out, audio_format = (
             self._config,
@@ -119,7 +119,7 @@ class LiveProtocol(Protocol):
             out.info("no_transcriber", "The caller's words will not be sent. Start the server with --transcriber.")
         self.timers.set(self._report_usage, USAGE_EVERY_S)
 
-    def _apply(self, changes: messages.Changes, unused: list[str], event_id: str | None) -> Steps:
+    def _apply(self, changes: messages.Changes, unused: list[str], event_id: str | None) -> Actions:
         """Give the chat model the delegation's settings, and name whatever has no effect."""
         unused += configs.without_effect(changes)
         if isinstance(self._delegations, ResponsesDelegations):
@@ -156,7 +156,7 @@ class LiveProtocol(Protocol):
 
     # From the call
 
-    def tell(self, event: ClientEvent) -> None:
+    def take_event(self, event: ClientEvent) -> None:
         self._user.take(event, bool(self.call.options.transcribe))
         match event:
             case TextEvent():
@@ -183,7 +183,7 @@ class LiveProtocol(Protocol):
         self._timeline.heard(len(pcm) * 1000 / SAMPLE_RATE)
         return np.zeros_like(pcm) if self._muted else pcm
 
-    def receive(self, message: dict[str, Any]) -> Steps:
+    def receive(self, message: dict[str, Any]) -> Actions:
         kind, event_id, allowed = message["type"], event_id_of(message), self._permissions.allowed_client_events
         if isinstance(allowed, list) and kind not in allowed:
             raise DuplexError("event_not_allowed", f"This data channel may not send {kind[:60]!a}.")
@@ -219,7 +219,7 @@ class LiveProtocol(Protocol):
     def refuse(self, error: DuplexError, message: Message | None) -> None:
         self._out.error(error, event_id_of(message))
 
-    def _append_text(self, event: messages.Append, event_id: str | None) -> Steps:
+    def _append_text(self, event: messages.Append, event_id: str | None) -> Actions:
         if not (text := event.content.strip()):
             raise invalid("content is empty.")
         self._delegations.check_id(event.delegation_id)
@@ -236,7 +236,7 @@ class LiveProtocol(Protocol):
         else:  # saying it as it is is quicker than having it reworded, and loses no fact
             yield Say(text, when="pause")
 
-    def _direct(self, direction: str, event_id: str | None) -> Steps:
+    def _direct(self, direction: str, event_id: str | None) -> Actions:
         try:
             yield from self._context.think(direction, self._chat_model_answers)
         except DuplexError as error:
@@ -245,7 +245,7 @@ class LiveProtocol(Protocol):
             self._out.info(error.code, f"{error} The agent was only asked to speak.", event_id)
         yield RespondAtPause()
 
-    def _update(self, changes: messages.Changes) -> Steps:
+    def _update(self, changes: messages.Changes) -> Actions:
         configs.check_changes(changes)
         if not (delegation := changes.delegation):
             return
@@ -258,7 +258,7 @@ class LiveProtocol(Protocol):
                 yield Update({"tools": tools})
             self._backend.backend, self._backend.tools, self._backend.settings = backend, tools, settings
 
-    def _add_item(self, item: messages.Message) -> Steps:
+    def _add_item(self, item: messages.Message) -> Actions:
         backend = self._backend
         if item.type == "function_call_output":
             return backend.add_output(item.call_id, messages.text_of(item.output))

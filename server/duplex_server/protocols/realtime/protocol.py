@@ -14,7 +14,7 @@ from duplex.options import check_session_options
 from duplex.runtime.mailbox import new_call_id
 from duplex.streaming import wire
 from duplex_server.gateway import CallRequest, Gateway
-from duplex_server.protocols.base import LoadChatModel, Message, Protocol, Steps
+from duplex_server.protocols.base import Actions, LoadChatModel, Message, Protocol
 from duplex_server.protocols.models import lora_for
 from duplex_server.protocols.realtime import messages
 from duplex_server.protocols.realtime import session as sessions
@@ -84,7 +84,7 @@ class RealtimeProtocol(Protocol):
         )
         self.request = CallRequest("realtime", self._route, options, fixed=("mode",))
 
-    def configure(self) -> Steps:
+    def configure(self) -> Actions:
         session = sessions.new_session(self.call.id, self.call.options.lora or self.gateway.info.name)
         self._out = Translator(session, self.outgoing, self.commands)
         self._out.plays_audio = self.has_track
@@ -96,7 +96,7 @@ class RealtimeProtocol(Protocol):
         if self._is_beta:
             self.outgoing.append(error_message(BETA))
 
-    def receive(self, message: Json) -> Steps:
+    def receive(self, message: Json) -> Actions:
         if message["type"] not in messages.EVENTS:
             raise DuplexError("invalid_event", f"The event type {message['type'][:60]!a} is not supported.")
         match wire.typed(message, messages.EVENTS[message["type"]], "invalid_value"):
@@ -134,7 +134,7 @@ class RealtimeProtocol(Protocol):
     def refuse(self, error: DuplexError, message: Message | None) -> None:
         self.outgoing.append(error_message(error, event_id_of(message)))
 
-    def tell(self, event: ClientEvent) -> None:
+    def take_event(self, event: ClientEvent) -> None:
         was_responding = self._out.response
         self._out.take(event)
         if was_responding and not self._out.response:
@@ -150,7 +150,7 @@ class RealtimeProtocol(Protocol):
 
     # The session
 
-    def _update(self, changes: messages.SessionChanges) -> Steps:
+    def _update(self, changes: messages.SessionChanges) -> Actions:
         """The session that the client is shown has only what is in force."""
         out, before = self._out, self._out.session["audio"]
         yield from self._drop_unsupported(changes)
@@ -170,7 +170,7 @@ class RealtimeProtocol(Protocol):
         if audio["output"]["format"] != before["output"]["format"]:
             out.codec = codec_for(audio["output"]["format"]["type"])
 
-    def _check_model(self, model: str | None) -> Steps:
+    def _check_model(self, model: str | None) -> Actions:
         if (lora := lora_for(self.gateway.info, model)) not in (None, self.call.options.lora):
             try:
                 yield Update({"lora": lora})  # which is no error if the server's agent has chosen
@@ -179,7 +179,7 @@ class RealtimeProtocol(Protocol):
                     "The model cannot change during a call. Name it when connecting, with ?model= in the URL."
                 ) from None
 
-    def _drop_unsupported(self, settings: messages.ReplySettings) -> Steps:
+    def _drop_unsupported(self, settings: messages.ReplySettings) -> Actions:
         """An `error` event for them would end some clients' calls."""
         has_chat_model = self.call.setup.has_chat_model
         if not has_chat_model:
@@ -198,7 +198,7 @@ class RealtimeProtocol(Protocol):
 
     # Responses
 
-    def _commit(self) -> Steps:
+    def _commit(self) -> Actions:
         """A commit asks for no response. But with detection on, a client may wait for one, so one follows in time."""
         last = next(reversed(self._out.items), None)
         yield CommitOnly()
@@ -211,7 +211,7 @@ class RealtimeProtocol(Protocol):
             self._unasked = True
             self.commands.append(Respond())
 
-    def _respond(self, asked: messages.ResponseRequest) -> Steps:
+    def _respond(self, asked: messages.ResponseRequest) -> Actions:
         out = self._out
         if out.response and not self._unasked:
             raise DuplexError("conversation_already_has_active_response", "A response is already in progress.")
@@ -242,7 +242,7 @@ class RealtimeProtocol(Protocol):
         )
         yield CreateResponse(settings)
 
-    def _cancel(self, response_id: str | None) -> Steps:
+    def _cancel(self, response_id: str | None) -> Actions:
         response = self._out.response
         if response_id in (None, response and response.id):
             self.timers.cancel(self._answer_commit)
@@ -250,14 +250,14 @@ class RealtimeProtocol(Protocol):
         if not response or response_id not in (None, response.id):
             raise DuplexError("response_cancel_not_active", "Cancellation failed: no active response found.")
 
-    def _stop_response(self) -> Steps:
+    def _stop_response(self) -> Actions:
         yield CancelResponse()
         yield Barrier()
         if self._out.response:
             self._out.end_response("cancelled", "client_cancelled")
         self._unasked = False
 
-    def _clear_output(self) -> Steps:
+    def _clear_output(self) -> Actions:
         if not self.has_track:
             raise DuplexError("invalid_event", "Only WebRTC has an output buffer. Send conversation.item.truncate.")
         if self._out.playing:
@@ -272,7 +272,7 @@ class RealtimeProtocol(Protocol):
             raise DuplexError(f"item_{verb}_invalid_item_id", "There is no item with that id.")
         return self._out.items[item_id]
 
-    def _create(self, item: Item, previous: str | None) -> Steps:
+    def _create(self, item: Item, previous: str | None) -> Actions:
         items = self._out.items
         if item.id in items:
             raise invalid("An item's id must be one that no other item has.")
@@ -284,7 +284,7 @@ class RealtimeProtocol(Protocol):
         self._out.announce(item, self._out.add(item, previous))
         yield item.remembered()
 
-    def _truncate(self, item: Item, end_ms: int) -> Steps:
+    def _truncate(self, item: Item, end_ms: int) -> Actions:
         if item.fields.get("role") != "assistant" or item.turn_id is None:
             raise DuplexError("unsupported_content_type", "Only the assistant's audio can be truncated.")
         if not 0 <= end_ms <= item.audio_ms + OVERSHOOT_MS:
@@ -293,7 +293,7 @@ class RealtimeProtocol(Protocol):
         self._out.send("conversation.item.truncated", item_id=item.id, content_index=0, audio_end_ms=end_ms)
         yield Played(item.turn_id, end_ms)
 
-    def _delete(self, item: Item) -> Steps:
+    def _delete(self, item: Item) -> Actions:
         del self._out.items[item.id]
         self._out.send("conversation.item.deleted", item_id=item.id)
         if item.fields.get("role") == "assistant" and item.turn_id is not None:

@@ -18,7 +18,7 @@ from duplex.streaming.codec import Codec
 from duplex.streaming.playout import PlayoutQueue
 from duplex.streaming.twilio import BYTES_PER_MS, MEDIA_FORMAT, PATH
 from duplex_server.gateway import CallRequest, Gateway, HungUp
-from duplex_server.protocols.base import Message, Protocol, Steps
+from duplex_server.protocols.base import Actions, Message, Protocol
 from duplex_server.protocols.twilio import parameters, twiml
 from duplex_server.protocols.twilio.packets import Packets
 
@@ -97,7 +97,7 @@ class TwilioProtocol(Protocol):
         self._answered = True
         self._send("mark", mark={"name": self.call.options.mode})  # `duplex bench` takes this for "ready"
 
-    def receive(self, message: dict[str, Any]) -> Steps:
+    def receive(self, message: dict[str, Any]) -> Actions:
         """Events that Twilio may add later are ignored."""
         match message["event"]:
             case "media":
@@ -127,7 +127,7 @@ class TwilioProtocol(Protocol):
     def is_activity(self, message: dict[str, Any] | None) -> bool:
         return message is not None and message["event"] == "media"
 
-    def tell(self, event: ClientEvent) -> None:
+    def take_event(self, event: ClientEvent) -> None:
         if isinstance(event, AudioEvent):
             self._send("media", media={"payload": base64.b64encode(self._codec.encode(event.pcm)).decode()})
             self._send("mark", mark={"name": str(self._queue.newest.number)})

@@ -100,6 +100,10 @@ class Connection(Transport):
                     self._channel.close()  # the caller confirms this only once it has all that was sent before
                     await self._changed.wait_until(lambda: self._is_over)
 
+    @property
+    def is_answered(self) -> bool:
+        return self._pc.localDescription is not None
+
     def _is_up(self) -> bool:
         return self._channel is not None if self._offer.has_channel else self._pc.connectionState == "connected"
 
