@@ -13,7 +13,6 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks.moshi_peer import moshi_mimi
 from duplex.frames import FRAME_SAMPLES
 from duplex.kernels.ops import fast_kernels
-from duplex.models.huge_pages import huge_pages
 from duplex.models.personaplex.geometry import MimiGeometry
 from duplex.models.personaplex.mimi import STEPS, Cursor, Mimi
 from duplex.models.personaplex.seeded import SeededSource
@@ -27,8 +26,7 @@ CALLS = {"codec_ratio": 8, "codec_ratio_b1": 1}
 def our_frame(calls):
     """A function that encodes and decodes one frame for each call. The window is full, as the peer's always is."""
     geometry, ops = MimiGeometry(), fast_kernels(CPU)
-    with huge_pages():  # as the engine loads it
-        mimi = Mimi(geometry, Weights(SeededSource(), mimi_layout(geometry), torch.float32, CPU))
+    mimi = Mimi(geometry, Weights(SeededSource(), mimi_layout(geometry), torch.float32, CPU))
     encoder, decoder = mimi.state(mimi.encoder, calls, 1), mimi.state(mimi.decoder, calls, 1)
     pcm, slots = torch.randn(calls, FRAME_SAMPLES) / 10, torch.arange(calls)
     frames = torch.zeros(calls, dtype=torch.int64)

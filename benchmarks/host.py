@@ -71,8 +71,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("baseline", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--callers", type=int, default=100, help="fewer, if that many fill a core of this machine")
     arguments = parser.parse_args()
-    theirs, ours = time_host(arguments.baseline, arguments.rounds)
+    theirs, ours = time_host(arguments.baseline, arguments.rounds, arguments.callers)
     for name, times in (("baseline", theirs), ("ours", ours)):
         print(f"{name:9}", ", ".join(f"{each * 1e6:.0f}" for each in times), "µs a frame")
     print(f"host_ratio {statistics.median(theirs) / statistics.median(ours):.2f}")

@@ -270,8 +270,8 @@ class CallHandle(Link):
                 self._warn_once(WarningEvent(code="invalid_samples", message=message))
             pcm = np.nan_to_num(pcm, posinf=0, neginf=0).clip(-1, 1)
         rate = self.options.input_rate
-        for start in range(0, len(pcm), rate):  # a long recording is never resampled in one go
-            await self._put_frames(self._framer.push(pcm[start : start + rate]))
+        for second in np.split(pcm, range(rate, len(pcm), rate)) if len(pcm) > rate else [pcm]:
+            await self._put_frames(self._framer.push(second))  # a long recording is never resampled in one go
 
     async def _put_frames(self, frames: list[Pcm]) -> None:
         inbox = self._mailbox.inbox

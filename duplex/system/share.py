@@ -28,8 +28,6 @@ T = TypeVar("T")
 
 
 class TokenBucket:
-    """A token bucket."""
-
     def __init__(self, per_second: float, burst: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._per_second, self._burst, self._clock = per_second, burst, clock
         self._left, self._at = burst, clock()

@@ -157,7 +157,7 @@ class Driver:
         """Run one of the protocol's handlers to its end."""
         if actions is None:
             return
-        with contextlib.suppress(StopIteration):
+        try:
             action = next(actions)
             while True:
                 try:
@@ -166,12 +166,15 @@ class Driver:
                     action = actions.throw(error)
                 else:
                     action = actions.send(outcome)
+                if isinstance(action, np.ndarray):  # a long message's audio comes in pieces
+                    await pause()
+        except StopIteration:
+            return
 
     async def _do(self, action: Any) -> object:
         if isinstance(action, np.ndarray):
             if len(action):
                 await self._hear(action)
-            await pause()
         elif isinstance(action, LoadChatModel):
             await self._gateway.load_chat_model()
         elif isinstance(action, ErrorEvent):
@@ -186,7 +189,7 @@ class Driver:
         return None
 
     async def _hear(self, pcm: Pcm) -> None:
-        if isinstance(playout := self._protocol.playout, Playout) and playout.ms >= MAX_AHEAD_MS:
+        if (playout := self._protocol.playout) and playout.ms >= MAX_AHEAD_MS and isinstance(playout, Playout):
             await playout.changed.wait_until(lambda: playout.ms < MAX_AHEAD_MS)
         await self._call.send(self._protocol.hear(pcm))
 

@@ -74,17 +74,17 @@ class PacedConnection(asyncio.Protocol):
         self._read_if_wanted() if self._timer else self._feed()
 
     def _feed(self) -> None:
-        self._timer = None
+        self._timer = wait = None
         try:
             with self._share:
-                while self._slices and self._wanted and not self.is_closing():
+                while wait is None and self._slices and self._wanted and not self.is_closing():
                     self._protocol.data_received(self._slices.popleft())
-                    if (wait := due_wait()) is not None:
-                        self._timer = asyncio.get_running_loop().call_later(wait, self._feed)
-                        break
+                    wait = due_wait() if self._slices else None  # it reads the CPU clock, which is slow
         except Exception:
             self._transport.abort()  # as the transport does when it is the caller
             raise
+        if wait is not None or (wait := self._share.delay()):
+            self._timer = asyncio.get_running_loop().call_later(wait, self._feed)
         self._read_if_wanted()
 
     def _read_if_wanted(self) -> None:

@@ -50,11 +50,11 @@ class Pipeline:
 
 @contextlib.asynccontextmanager
 async def pipecat_call(server, messages=(), tools=(), delegation=None):
-    from pipecat.backends.openai.live.llm import OpenAILiveLLMService
     from pipecat.frames.frames import InputAudioRawFrame, LLMRunFrame
     from pipecat.pipeline import pipeline, worker
     from pipecat.processors.aggregators.llm_context import LLMContext
     from pipecat.processors.aggregators.llm_response_universal import LLMContextAggregatorPair
+    from pipecat.services.openai.live.llm import OpenAILiveLLMService
     from pipecat.workers.runner import WorkerRunner
 
     from examples.pipecat_call import Output
@@ -110,8 +110,8 @@ async def test_pipecat_has_a_speech_model_speak_first_and_keeps_both_transcripts
 
 @both_modes
 async def test_pipecat_runs_its_tool(make):
-    from pipecat.backends.openai.live.llm import ResponsesDelegation
-    from pipecat.backends.openai.responses.llm import OpenAIResponsesLLMService
+    from pipecat.services.openai.live.llm import ResponsesDelegation
+    from pipecat.services.openai.responses.llm import OpenAIResponsesLLMService
 
     cities = []
 

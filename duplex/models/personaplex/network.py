@@ -1,7 +1,6 @@
 """Everything that runs on the device. The host reads no tensor here, so a step can be captured as a graph."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor
 from duplex.cache.formats import CacheFormat
 from duplex.cache.store import PageStore
 from duplex.kernels.ops import Kernels
-from duplex.models.huge_pages import huge_pages
 from duplex.models.personaplex.attention import Placement
 from duplex.models.personaplex.geometry import Geometry
 from duplex.models.personaplex.linear import Linears
@@ -69,7 +67,7 @@ class Network:
         self.geometry, self.device, self.dtype = geometry, lm.device, lm.dtype
         self.adapters = Adapters(adapters or {}, lm.dtype, lm.device)
         on_cpu = lm.device.type == "cpu"
-        with huge_pages() if on_cpu else nullcontext(), Linears(weight_bits, on_cpu) as self._linears:
+        with Linears(weight_bits, on_cpu) as self._linears:
             self.temporal = Temporal(geometry, lm, self._linears, self.adapters)
             self.depth = Depth(geometry, lm, self._linears, self.adapters)
             self.mimi = Mimi(geometry.mimi, mimi)

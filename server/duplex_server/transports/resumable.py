@@ -38,7 +38,7 @@ class ResumableSocket(Transport):
         self._up, self._closed = True, False
         self._successor: Socket | None = None
         self._changed = Signal()
-        self._in_progress: set[asyncio.Timeout] = set()  # on the socket
+        self._waiting: set[asyncio.Task[Any]] = set()  # on the socket
         self._received = self._sent = 0
         self._kept: deque[str | bytes] = deque(maxlen=KEPT_MESSAGES if self._token else 0)  # the latest that were sent
         self._unacknowledged = 0.0  # 1 is as many messages, or as much audio, as is worth an ack
@@ -59,9 +59,7 @@ class ResumableSocket(Transport):
             self._ack_due.set()
         while True:
             await self._wait_until_up()
-            socket = self._socket
-            data = await self._unless_dropped(socket.receive())
-            if data is None or socket is not self._socket:  # the client has been told to send that one again
+            if (data := await self._unless_dropped(self._socket.receive())) is None:
                 continue
             if (count := wire.acknowledged(data)) is not None:
                 self._forget(count)
@@ -132,24 +130,26 @@ class ResumableSocket(Transport):
             await self._changed.wait_until(lambda: self._up)
 
     async def _unless_dropped(self, work: Awaitable[T]) -> T | None:
-        """A socket that has been given up may never answer, so `_drop` expires whatever waits on it."""
+        """A socket that has been given up may never answer, so `_drop` cancels the wait. The task goes on."""
+        task = asyncio.current_task()
+        assert task
+        self._waiting.add(task)
         try:
-            async with asyncio.timeout(None) as scope:
-                self._in_progress.add(scope)
-                try:
-                    return await work
-                finally:
-                    self._in_progress.discard(scope)
+            return await work
         except HungUp:
+            self._waiting.discard(task)
             self._drop()
-        except TimeoutError:
-            pass
+        except asyncio.CancelledError:
+            if task in self._waiting or task.uncancel():  # it is not ours, or not only ours
+                raise
+        finally:
+            self._waiting.discard(task)
         return None
 
     def _drop(self) -> None:
         self._up = False
-        while self._in_progress:
-            self._in_progress.pop().reschedule(0)
+        while self._waiting:
+            self._waiting.pop().cancel()
         self._changed.notify()
 
     async def _resume(self) -> None:
