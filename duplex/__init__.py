@@ -15,7 +15,8 @@ from duplex.events import (
     WarningEvent,
 )
 from duplex.session import DuplexSession
-from duplex.tools import tool
+from duplex.streaming.twilio import sign_twilio_stream
+from duplex.tools import ToolError, tool
 
 __version__ = "0.1.0"
 
@@ -29,9 +30,11 @@ __all__ = [
     "Event",
     "TextEvent",
     "TimingEvent",
+    "ToolError",
     "ToolEvent",
     "TranscriptEvent",
     "TurnEvent",
     "WarningEvent",
+    "sign_twilio_stream",
     "tool",
 ]

@@ -94,7 +94,18 @@ class Update:
     options: dict[str, Any]  # checked by `check_update`
 
 
-WireCommand = Commit | Clear | Respond | Interrupt | End | Say | Played | Update | SendText | AwaitReply | ToolResult
+@dataclass(frozen=True)
+class BeginPrivate:
+    """Until its `EndPrivate`, nothing that is heard, keyed or said is remembered or recorded."""
+
+
+@dataclass(frozen=True)
+class EndPrivate:
+    pass
+
+
+UserCommand = Commit | Clear | SendText | Played | AwaitReply | ToolResult | End
+WireCommand = UserCommand | Respond | Interrupt | Say | Update | BeginPrivate | EndPrivate
 
 # What the server's other protocols can ask as well.
 
@@ -204,6 +215,20 @@ class AnswerText:
     text: str
     final: bool = False
     withdrawn: bool = False  # the reply was given some other way, so saying nothing is no fault
+    failed: bool = False  # the apology follows
+    why_empty: str = "The chat model had nothing to say."
+
+
+@dataclass(frozen=True)
+class ToolsRunning:
+    """While any is, the agent's silence is no fault, and the user's is not idleness."""
+
+    any: bool
+
+
+@dataclass(frozen=True)
+class PrivateWords:
+    """The answer's next text is private, and so its whole turn is."""
 
 
 @dataclass(frozen=True)
@@ -216,9 +241,9 @@ class Anticipate:
 
 @dataclass(frozen=True)
 class SayAtPause:
-    """A chat model's text for the next pause. It is dropped if the user takes a turn first."""
+    """A chat model's text for the next pause. With None the chat model has failed, and the apology is said."""
 
-    text: str
+    text: str | None
 
 
 @dataclass(frozen=True)
@@ -249,4 +274,5 @@ class Lap:
 
 
 Verdict = EndingVerdict | OverlapVerdict
-Command = CallerCommand | Configure | Playing | HeardLanguage | AnswerText | Anticipate | SayAtPause | Verdict | Lap
+News = Playing | HeardLanguage | ToolsRunning | PrivateWords | Anticipate | Lap
+Command = CallerCommand | News | Configure | AnswerText | SayAtPause | Verdict

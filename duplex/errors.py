@@ -19,11 +19,11 @@ class DuplexError(Exception):
 
 
 class ServerFailure(DuplexError):
-    """Of a backend's server. Callers see the message. The server's own words, in `detail`, are only for the log."""
+    """Of a backend's server. Callers see the message. The server's own words, in `detail`, may echo a caller's."""
 
-    def __init__(self, code: str, message: str, status: int, detail: str, is_down: bool) -> None:
+    def __init__(self, code: str, message: str, status: int, detail: str, is_down: bool, retried: bool) -> None:
         super().__init__(code, message)
-        self.status, self.detail, self.is_down = status, detail, is_down
+        self.status, self.detail, self.is_down, self.retried = status, detail, is_down, retried
 
 
 def call_failed(call_id: str) -> DuplexError:

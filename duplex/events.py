@@ -104,6 +104,12 @@ class ToolEvent:
     result: str | None
     error: str | None
     type: Literal["tool"] = field(default="tool", init=False)
+    id: str = ""
+
+    def redacted(self) -> "ToolEvent":
+        """Its name, and whether it succeeded."""
+        result, error = ("", None) if self.error is None else (None, "It failed.")
+        return ToolEvent(id=self.id, name=self.name, arguments={}, result=result, error=error)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,6 +162,23 @@ class ToolCall:
     name: str
     arguments: str  # as the model wrote them, so perhaps not JSON
     type: Literal["tool_call"] = field(default="tool_call", init=False)
+
+
+@dataclass(frozen=True)
+class ToolStarted:
+    """A `ToolEvent` with this id will follow, even after the call has ended."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Privacy:
+    """Whether what is heard, keyed and said is private from here on. It comes before any event that it covers."""
+
+    on: bool
+    turn_ids: frozenset[int]  # the recent turns that are private, in whole
 
 
 @dataclass(frozen=True)
@@ -230,9 +253,9 @@ class ReplyCancelled:
 
 
 WireEvent = Event | SayCancelled | ToolCall
-ClientEvent = WireEvent | Barrier | ResponseText | ResponseDone
+ClientEvent = WireEvent | Barrier | ToolStarted | ResponseText | ResponseDone
 DetectorEvent = TurnEvent | TranscriptEvent | UserFrame | ClassifyPause | ClassifyOverlap
-AgentEvent = DetectorEvent | UserPaused | ReplyWanted | ReplyCancelled | HistoryEdit | SendText
+AgentEvent = DetectorEvent | UserPaused | ReplyWanted | ReplyCancelled | HistoryEdit | SendText | Privacy
 
 
 def public_fields(event: WireEvent) -> dict[str, Any]:

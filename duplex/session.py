@@ -1,18 +1,21 @@
 """One conversation, the same whether the engine is in this process or across a socket."""
 
 import asyncio
+import contextlib
 import dataclasses
 import numbers
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, AsyncIterator
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from duplex.commands import (
     AwaitReply,
+    BeginPrivate,
     Clear,
     Commit,
     End,
+    EndPrivate,
     Interrupt,
     Played,
     Respond,
@@ -28,6 +31,8 @@ from duplex.options import check_session_options, check_update
 from duplex.streaming.link import Link
 from duplex.streaming.pcm import as_mono
 from duplex.tools import build_schemas
+
+REPLY_FAILED = ("transcription_failed", "answer_failed")  # the turn that follows is only the apology
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -117,6 +122,8 @@ class DuplexSession:
         async for event in self:
             events.append(event)
             if isinstance(event, TranscriptEvent) and event.turn_id == ended:
+                if failure := next((e for e in events if isinstance(e, ErrorEvent) and e.code in REPLY_FAILED), None):
+                    raise DuplexError(failure.code, failure.message)
                 audio = [each.pcm for each in events if isinstance(each, AudioEvent) and each.turn_id == ended]
                 return Reply(event.text, np.concatenate([np.zeros(0, np.float32), *audio]), event.turn_id, events)
             if isinstance(event, TurnEvent) and _ends_reply(event):
@@ -190,6 +197,19 @@ class DuplexSession:
         changes = check_update(options)
         await build_schemas(changes.get("tools", ()))
         await self._link.command(Update(changes))
+
+    @contextlib.asynccontextmanager
+    async def private(self) -> AsyncIterator[None]:
+        """Nothing that is heard, keyed or said in the block reaches a model's history, a recording or a log.
+
+        Your own events still have it all. The user's turns get no reply but what you `say`.
+        """
+        await self._after_audio(BeginPrivate())
+        try:
+            yield
+        finally:
+            async with self._sending:
+                await self._if_running(EndPrivate())
 
     async def end(self) -> None:
         """Send no more. The agent finishes, and then iteration stops."""

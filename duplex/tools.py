@@ -2,33 +2,30 @@
 
 import asyncio
 import contextlib
-import contextvars
 import functools
 import inspect
 import json
-import logging
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeVar, overload
 
 from duplex.errors import DuplexError
+from duplex.system.failures import log_failure
+from duplex.system.threads import is_out_of_threads, on_own_thread
 
 TIMEOUT_S = 30.0
 MAX_TIMEOUT_S = 3600
 MAX_TOOLS = 128
 MAX_SPEC_CHARS = 20_000
 MAX_RESULT_CHARS = 4000  # more would push the conversation out of the history
+FAILED = "It failed. It may still have taken effect."
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-log = logging.getLogger("duplex")
-_threads = ThreadPoolExecutor(64, thread_name_prefix="duplex-tool")  # of their own, so a slow tool delays only tools
-
 
 class ToolError(Exception):
-    """Its text goes back to the model as the call's result."""
+    """Raise it in a tool to tell the model what went wrong. No other exception's text reaches the model."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,7 @@ class Tool:
     schema: "dict[str, Any] | Signature" = field(default_factory=dict)  # of its parameters
     filler: str | None = None  # None: a stock one, if the tool turns out to be slow
     timeout_s: float = TIMEOUT_S
+    private: bool = False  # only the model sees its arguments and its result
     invoke: Callable[[dict[str, Any]], Awaitable[Any]] | None = None  # None for a tool that the client runs
     ends_reply: bool = False  # the reply does not wait for the client's result: the client asks for another
 
@@ -65,23 +63,26 @@ class Tool:
         return f"No result came within {self.timeout_s:g} s. It may still have taken effect."
 
     async def run(self, arguments: dict[str, Any]) -> tuple[str | None, str | None]:
-        """The result and the error, one of which is None."""
+        """The result and the error, one of which is None. It does not wait for a tool that ignores its cancellation."""
+        task = asyncio.create_task(self._outcome(arguments))
+        try:
+            await asyncio.wait([task], timeout=self.timeout_s)
+        finally:
+            task.cancel()
+        if not task.done():
+            return None, self.timed_out
+        return (None, "It was cancelled. It may still have taken effect.") if task.cancelled() else task.result()
+
+    async def _outcome(self, arguments: dict[str, Any]) -> tuple[str | None, str | None]:
         assert self.invoke
         try:
-            async with asyncio.timeout(self.timeout_s) as deadline:
-                value = await self.invoke(arguments)
+            value = await self.invoke(arguments)
             return _clipped(value if isinstance(value, str) else _to_json(value)), None
         except ToolError as error:
             return None, _clipped(str(error))
-        except asyncio.CancelledError:
-            if being_cancelled():
-                raise
-            return None, "It was cancelled. It may still have taken effect."
-        except Exception as error:
-            if deadline.expired():
-                return None, self.timed_out
-            log.exception("The tool %s failed", self.name)
-            return None, _clipped(f"{type(error).__name__}: {error}")
+        except (Exception, SystemExit):
+            log_failure("The tool %s failed", self.name)
+            return None, FAILED
 
 
 def being_cancelled() -> bool:
@@ -108,15 +109,18 @@ def _to_json(value: Any) -> str:
 @overload
 def tool(function: F, /) -> F: ...
 @overload
-def tool(*, filler: str | None = None, timeout_s: float = TIMEOUT_S) -> Callable[[F], F]: ...
-def tool(function: F | None = None, /, *, filler: str | None = None, timeout_s: float = TIMEOUT_S) -> Any:
+def tool(*, filler: str | None = None, timeout_s: float = TIMEOUT_S, private: bool = False) -> Callable[[F], F]: ...
+def tool(
+    function: F | None = None, /, *, filler: str | None = None, timeout_s: float = TIMEOUT_S, private: bool = False
+) -> Any:
     """Give a tool its settings. A plain typed function with a docstring is a tool without this.
 
     The agent says `filler` while the tool runs. After `timeout_s` the model is told that no result came.
+    Only the model sees a `private` tool's arguments and result.
     """
 
     def decorate(function: F) -> F:
-        vars(function)["_duplex_tool"] = {"filler": filler, "timeout_s": timeout_s}
+        vars(function)["_duplex_tool"] = {"filler": filler, "timeout_s": timeout_s, "private": bool(private)}
         return function
 
     return decorate(function) if function else decorate
@@ -211,9 +215,8 @@ def _signature(function: Any, named: Any) -> Signature:
     known: dict[tuple[str, ...], Signature] = (
         vars(plain).setdefault("_duplex_signatures", {}) if inspect.isfunction(plain) else {}
     )
-    return known.setdefault(
-        (named.__name__, *(each.name for each in parameters)), Signature(named.__name__, parameters)
-    )
+    key = named.__name__, *(each.name for each in parameters)
+    return known.setdefault(key, Signature(named.__name__, parameters))
 
 
 def _from_function(function: Any) -> Tool:
@@ -226,7 +229,9 @@ def _from_function(function: Any) -> Tool:
         call = functools.partial(function, **signature.validate(arguments))
         if inspect.iscoroutinefunction(function):
             return await call()
-        result = await asyncio.wrap_future(_threads.submit(contextvars.copy_context().run, call))
+        if is_out_of_threads():
+            raise ToolError("Too many tools are stuck on this server, so it was not run.")
+        result = await on_own_thread(call)
         return await result if inspect.isawaitable(result) else result
 
     settings = getattr(function, "_duplex_tool", None) or getattr(named, "_duplex_tool", {})

@@ -1,17 +1,14 @@
-"""What stands between a call's parts: the core's messages, the caller's rights, and what the engine knows of itself."""
+"""What stands between a call's parts: the core's messages, and what the engine knows of itself."""
 
 import pickle
 import sys
-import typing
 
 import pytest
 
-from duplex import DuplexError, Engine, commands
-from duplex.commands import AddMessage, CreateResponse, Respond, ResponseSettings, Update
+from duplex import DuplexError, Engine
 from duplex.core.core import Core
 from duplex.engine import runtime_of
 from duplex.options import SessionOptions
-from duplex.runtime.rights import ALWAYS_ALLOWED, permit
 from tests.support.audio import joined, silence, tone
 from tests.support.checkpoints import load
 from tests.support.conversation import audio_of, converse, loaded, of_type
@@ -38,15 +35,6 @@ async def test_a_call_is_the_same_when_only_copies_pass_to_and_from_the_core(tin
     apart = await call()
     assert of_type(direct, "turn") == of_type(apart, "turn") != []
     assert audio_of(direct).tobytes() == audio_of(apart).tobytes() != b""
-
-
-def test_each_kind_of_command_has_a_rule_and_a_new_kind_is_refused():
-    class Unheard(Respond): ...
-
-    ruled = {*ALWAYS_ALLOWED, Update, AddMessage, ResponseSettings, CreateResponse}
-    assert set(typing.get_args(commands.CallerCommand)) <= ruled
-    with pytest.raises(TypeError, match="no rule"):
-        permit(Unheard(), set(), SessionOptions())
 
 
 async def test_without_silero_the_engine_knows_that_it_cannot_tell_a_voice_from_a_noise(tiny_folder, monkeypatch):

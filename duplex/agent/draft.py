@@ -2,16 +2,14 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncIterator
 
 from duplex.backends.llm.base import Chat, ChatRequest, Finish
 from duplex.errors import DuplexError
 from duplex.events import ToolCall
 from duplex.options import MAX_TEXT_CHARS
+from duplex.system.failures import log_failure
 from duplex.system.signal import Signal
-
-log = logging.getLogger("duplex")
 
 
 class Draft:
@@ -53,10 +51,12 @@ class Draft:
                     if len(self.text) == MAX_TEXT_CHARS:
                         break
                     await asyncio.sleep(0)  # an answerer that never waits must not hold the loop
+            if not (self.text.strip() or self.calls or self.finish.truncated or self.request.may_be_empty):
+                self.error = "The chat model's answer was empty."
         except DuplexError as error:
             self.error = error.message
-        except Exception as error:
-            log.exception("The answerer failed")
+        except (Exception, SystemExit) as error:
+            log_failure("The answerer failed")
             self.error = f"The answerer failed with {type(error).__name__}."
         finally:
             self._end()

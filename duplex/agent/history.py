@@ -1,14 +1,16 @@
 """What a chat model is told of the conversation."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from duplex.backends.llm.base import DEFAULT_PROMPT, Message
+from duplex.backends.llm.base import DEFAULT_PROMPT, LOCAL_HISTORY_TOKENS, Message
 from duplex.commands import AddMessage, AddToolCall, HistoryEdit, ToolResult
 from duplex.events import ToolCall
 
 STILL_RUNNING = "It is still running. Do not call it again."
-MAX_CHARACTERS = 6000
-MAX_EXCHANGE_CHARACTERS = 10 * MAX_CHARACTERS  # keeps the latest user message when tool results overflow the budget
+BYTES_PER_TOKEN = 4  # of UTF-8. It is near enough in any script, and needs no tokenizer
+SHRUNK_CHARS, SHRUNK = 200, " [cut short]"
+MAX_FRESH = 10  # budgets, for the latest question's results once all but the last have shrunk
 
 
 @dataclass
@@ -20,13 +22,30 @@ class Entry:
     is_clients: bool = False
 
 
+def _tokens(entries: Iterable[Entry]) -> int:
+    texts = (each.text + each.preamble + (each.call.arguments if each.call else "") for each in entries)
+    return sum(1 + len(text.encode(errors="replace")) // BYTES_PER_TOKEN for text in texts)
+
+
+def _shrink(results: list[Entry], tokens: int) -> None:
+    """Cut the oldest short, until that many tokens have been saved."""
+    for entry in results:
+        if tokens > 0 and len(entry.text) > SHRUNK_CHARS + len(SHRUNK):
+            before, entry.text = _tokens([entry]), entry.text[:SHRUNK_CHARS] + SHRUNK
+            tokens -= before - _tokens([entry])
+
+
 class History:
     """Keys are turn ids, tool calls' ids, or a protocol's names for typed messages.
 
     An entry with no text only holds a place, so that words stay in order however long they take to transcribe.
     """
 
-    def __init__(self) -> None:
+    def __init__(
+        self, budget: Callable[[], int] = lambda: LOCAL_HISTORY_TOKENS, on_forgetting: Callable[[], None] = lambda: None
+    ) -> None:
+        """`budget` gives the tokens that it may take."""
+        self._budget, self._on_forgetting = budget, on_forgetting
         self._entries: dict[object, Entry] = {}
 
     def add(self, key: object, role: str, text: str = "") -> None:
@@ -37,6 +56,11 @@ class History:
     def add_call(self, call: ToolCall, preamble: str = "", is_clients: bool = False) -> None:
         self._entries[call.id] = Entry("tool", call=call, preamble=preamble, is_clients=is_clients)
         self.edit(call.id, STILL_RUNNING)
+
+    def repeat_call(self, call: ToolCall, preamble: str, of: str) -> None:
+        """It was not run again, and has the earlier call's result."""
+        self.add_call(call, preamble)
+        self.edit(call.id, self._entries[of].text if of in self._entries else "Done.")
 
     def take(self, edit: HistoryEdit) -> None:
         """A client's. It can give the results of its own calls only."""
@@ -61,24 +85,35 @@ class History:
 
     def edit(self, key: object, text: str) -> None:
         if key in self._entries:
-            self._entries[key].text = text[-MAX_CHARACTERS:]
-        if self._size > MAX_CHARACTERS:
-            self._forget_older_half()
+            self._entries[key].text = text[-self._budget() * BYTES_PER_TOKEN :]
+        self._fit()
 
-    def _forget_older_half(self) -> None:
-        """Forgetting much at once keeps the start of the request the same for many turns, so prefix caches hit."""
-        question = next((entry for entry in reversed(self._entries.values()) if entry.role == "user"), None)
-        for key, entry in list(self._entries.items())[:-1]:
-            room = MAX_EXCHANGE_CHARACTERS if entry is question else MAX_CHARACTERS // 2
-            if entry.role == "user" and self._size <= room:
+    def edit_preamble(self, call_id: str, text: str) -> None:
+        if call_id in self._entries:
+            self._entries[call_id].preamble = text
+
+    def _fit(self) -> None:
+        """Results for the latest question have a budget of their own, so they never push out what was said."""
+        entries, budget = list(self._entries.items()), self._budget()
+        asked_at = max((at for at, (_, entry) in enumerate(entries) if entry.role == "user"), default=0)
+        fresh = [entry for _, entry in entries[asked_at:] if entry.call]
+        _shrink(fresh[:-1], _tokens(fresh) - budget)
+
+        def excess(room: int) -> int:
+            return _tokens(self._entries.values()) - min(_tokens(fresh), MAX_FRESH * budget) - room
+
+        if excess(budget) <= 0:
+            return
+        # Forgetting much at once keeps the start of the request the same for many turns, so prefix caches hit.
+        _shrink([entry for _, entry in entries[:asked_at] if entry.call], excess(budget // 2))
+        if excess(budget) <= 0:
+            return
+        for at, (key, entry) in enumerate(entries[:-1]):
+            if entry.role == "user" and excess(budget if at == asked_at else budget // 2) <= 0:
                 break
             del self._entries[key]
-
-    @property
-    def _size(self) -> int:
-        return sum(
-            1 + len(each.text) + len(each.call.arguments if each.call else "") for each in self._entries.values()
-        )
+        if len(self._entries) < len(entries):
+            self._on_forgetting()
 
     @property
     def awaits_answer(self) -> bool:

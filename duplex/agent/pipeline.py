@@ -12,15 +12,19 @@ from duplex.agent.responder import Responder
 from duplex.agent.toolbox import EngineTools
 from duplex.agent.turn_detector import TurnDetector
 from duplex.agent.user_turn import Listener, UserTurn
+from duplex.backends.llm.base import LOCAL_HISTORY_TOKENS
 from duplex.backends.pool import Backends
 from duplex.backends.stt.base import Transcription
 from duplex.commands import (
     AddMessage,
     AddToolCall,
+    BeginPrivate,
     CallerCommand,
     CancelResponse,
+    EndPrivate,
     Lap,
     ResponseSettings,
+    Say,
     SendText,
     ToolResult,
 )
@@ -28,19 +32,23 @@ from duplex.errors import DuplexError
 from duplex.events import (
     AgentEvent,
     ErrorEvent,
+    Privacy,
     ReplyCancelled,
     ReplyWanted,
     TranscriptEvent,
     TurnEvent,
     UserFrame,
     UserPaused,
+    WarningEvent,
 )
 from duplex.frames import Pcm
 from duplex.streaming.buffers import EventQueue
+from duplex.system.failures import log_failure
 from duplex.turns.values import Setup
 
 MAX_EVENTS = 1000  # unread; the call's input waits beyond this
 MAX_JOBS = 32
+SLOW_TRANSCRIPT_S = 5.0
 
 log = logging.getLogger("duplex")
 
@@ -58,7 +66,8 @@ class Pipeline:
         self._call, self._backends, self._transcribed = call, backends, setup.transcribed
         self._jobs: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue(MAX_JOBS)
         self._tasks = tasks = asyncio.TaskGroup()
-        self._history, self._listener = History(), Listener(self._hear)
+        self._history, self._listener = History(self._history_tokens, self._warn_of_forgetting), Listener(self._hear)
+        self._privacy, self._private_blocks = Privacy(False, frozenset()), 0
         finished = backends.turn_model.finished if setup.capabilities.intonation else None
         self._detector = TurnDetector(call, finished, self._listener if setup.transcribed else None, tasks)
         self._responder: Responder | None = None
@@ -71,6 +80,15 @@ class Pipeline:
     def language(self) -> str | None:
         """That the user was last heard to speak."""
         return self._listener.language
+
+    def _history_tokens(self) -> int:
+        chat = self._backends.chat
+        return self._call.options.history_tokens or (chat.history_tokens if chat else LOCAL_HISTORY_TOKENS)
+
+    def _warn_of_forgetting(self) -> None:
+        if self._responder:
+            message = f"The oldest turns no longer fit in history_tokens ({self._history_tokens()}), and were dropped."
+            self._call.tell(WarningEvent(code="history_trimmed", message=message))
 
     async def run(self) -> bool:
         """Returns once the last transcript has been sent and the tools have finished. False means that it failed."""
@@ -87,7 +105,7 @@ class Pipeline:
                 if self._responder:
                     await self._responder.finish()
         except Exception:
-            log.exception("A failure ended session %s", self._call.id)
+            log_failure("A failure ended session %s", self._call.id)
             return False
         finally:
             if self._responder:
@@ -104,6 +122,10 @@ class Pipeline:
             case AddMessage(role="note") if responder.toolbox.running:  # or the tool's result could overtake it
                 self._history.take(command)
                 return True
+            case BeginPrivate() | EndPrivate():
+                self._private_blocks += 1 if isinstance(command, BeginPrivate) else -1
+            case Say():
+                return responder.say_during_tools(command, is_private=self._private_blocks > 0)
             case ResponseSettings():
                 responder.settings = command
                 return True
@@ -134,14 +156,20 @@ class Pipeline:
                     self._cancel()
                 await self._jobs.put(partial(self._after_turn, turn))
             case TurnEvent(kind="user_ended"):
-                history.add(turn.id, "user")
+                if not self._is_private(turn.id):
+                    history.add(turn.id, "user")
                 await self._jobs.put(partial(self._transcribe, turn, turn.frames, final=True, typed=self._typed))
             case TurnEvent(kind="agent_started"):
                 history.add(event.turn_id, "assistant")
                 if responder:
-                    responder.turn_began(event.turn_id)
+                    responder.asides.turn_began(event.turn_id)
             case TranscriptEvent() if responder:
-                history.edit(event.turn_id, responder.own_words(event.turn_id, event.text))
+                heard = "" if self._is_private(event.turn_id) else event.text
+                history.edit(event.turn_id, responder.asides.rest_of(event.turn_id, heard))
+            case Privacy():
+                self._privacy = event
+            case AddMessage() if self._privacy.on:
+                pass
             case AddMessage() | AddToolCall() | ToolResult():
                 history.take(event)
             case UserPaused() if self._backends.speculates and self._call.options.realtime:
@@ -153,10 +181,13 @@ class Pipeline:
             case ReplyCancelled():
                 self._cancel()
 
+    def _is_private(self, turn_id: int) -> bool:
+        return turn_id in self._privacy.turn_ids
+
     def _cancel(self) -> None:
         self._awaited = None
         if self._responder:
-            self._responder.cancel(detached_too=False)
+            self._responder.reply_lost_the_floor()
 
     async def _hear(self, pcm: Pcm, previous_language: str | None) -> Transcription:
         heard = await self._backends.hear(pcm, self._call.options, previous_language)
@@ -167,10 +198,17 @@ class Pipeline:
     # Jobs
 
     async def _transcribe(self, turn: UserTurn, frames: list[UserFrame], final: bool, typed: str = "") -> None:
+        is_live = self._call.options.realtime
+        slow = asyncio.get_running_loop().call_later(SLOW_TRANSCRIPT_S, self._warn_of_delay) if is_live else None
         try:
             turn.text = await turn.words(frames)
         except DuplexError as error:
+            turn.unheard = True
+            log.warning("Session %s: the transcriber failed. %s", self._call.id, error.message)
             self._call.tell(ErrorEvent(code="transcription_failed", message=error.message))
+        finally:
+            if slow:
+                slow.cancel()
         text = f"{turn.text} {typed}" if turn.text and typed else turn.text or typed
         if final:
             self._history.edit(turn.id, text)
@@ -178,7 +216,12 @@ class Pipeline:
         if self._call.options.transcribe is not False:
             self._call.tell(TranscriptEvent(text=text, role="user", turn_id=turn.id, final=final))
         if final:
-            await self._after_turn(turn, text)
+            await self._after_turn(turn, "" if self._is_private(turn.id) else text)
+
+    def _warn_of_delay(self) -> None:
+        message = f"A transcript has taken over {SLOW_TRANSCRIPT_S:g} s. The transcriber may be overloaded."
+        log.warning("Session %s: %s", self._call.id, message)
+        self._call.tell(WarningEvent(code="transcription_slow", message=message))
 
     async def _after_turn(self, turn: UserTurn, words: str = "") -> None:
         if self._responder and turn is self._turn:
@@ -193,4 +236,5 @@ class Pipeline:
 
     async def _answer(self, wanted: ReplyWanted) -> None:
         if self._awaited is wanted and self._responder:
-            self._responder.answer(wanted)
+            unheard, self._turn.unheard = self._turn.unheard, False
+            self._responder.answer(wanted, unheard)

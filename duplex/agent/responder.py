@@ -2,25 +2,28 @@
 
 import asyncio
 import dataclasses
+import json
 import logging
 import secrets
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from duplex.agent.asides import Asides
 from duplex.agent.call import AgentsCall
 from duplex.agent.draft import Draft
 from duplex.agent.history import History
 from duplex.agent.toolbox import EngineTools, Toolbox
 from duplex.agent.user_turn import Listener
 from duplex.backends.llm.base import DEFAULT_PROMPT, Chat, ChatRequest, Message
-from duplex.commands import AnswerText, Anticipate, Lap, ResponseSettings, SayAtPause
+from duplex.commands import AnswerText, Anticipate, Lap, PrivateWords, ResponseSettings, Say, SayAtPause
 from duplex.events import ErrorEvent, ReplyWanted, ResponseDone, ResponseText, ToolCall
-from duplex.tools import Tool
+from duplex.tools import Tool, parse_arguments
 
 MAX_ROUNDS = 8  # of tool calls in one reply; then the model must answer in words
 MAX_CALLS = 16  # in one round
 MAX_ANTICIPATED_CHARS = 1000  # the first clause is well within this
 FILLER, FILLER_AFTER_S = "One moment.", 1.0
+NO_WORDS = "No words were heard in the user's turn."
 BACKGROUND_PROMPT = (
     "Another assistant is holding this conversation aloud. Call a tool when the user needs one, and then give the "
     "result in one short sentence, which will be spoken. Never call a tool again for something that it has done."
@@ -41,6 +44,7 @@ class Responder:
         temperature: float | None,
     ) -> None:
         self.settings = ResponseSettings()
+        self.asides = Asides(history)
         self.toolbox = Toolbox(call, history, shared, self._tool_finished)
         self._call, self._chat, self._history, self._listener = call, chat, history, listener
         self._shared, self._tasks, self._temperature = shared, tasks, temperature
@@ -50,8 +54,7 @@ class Responder:
         self._reply: asyncio.Task[None] | None = None
         self._detached = False  # that reply does not hold the floor, so losing the floor does not cancel it
         self._untold = False  # a tool has a result that the user has not been given
-        self._before_tools: list[str] = []  # fillers and preambles in the agent's turn
-        self._turn_id: int | None = None  # the agent's, while it lasts
+        self._say: Callable[[str], None] | None = None  # adds to the spoken reply, while that waits for tools
         self._closed = False
 
     # What the pipeline tells it
@@ -63,10 +66,13 @@ class Responder:
             if self.settings.spoken:
                 self._tasks.create_task(self._anticipate(draft))
 
-    def answer(self, wanted: ReplyWanted) -> None:
-        settings, self._before_tools = wanted.settings or self.settings, []
-        if not wanted.requested and not self._history.awaits_answer:  # the turn was only noise
-            self._call.instruct(AnswerText(wanted.reply, "", final=True))
+    def answer(self, wanted: ReplyWanted, unheard: bool) -> None:
+        """`unheard` says that the user's turn could not be transcribed."""
+        settings = wanted.settings or self.settings
+        if unheard and settings.spoken:
+            self._call.instruct(AnswerText(wanted.reply, "", final=True, failed=True))
+        elif not wanted.requested and not self._history.awaits_answer:
+            self._call.instruct(AnswerText(wanted.reply, "", final=True, why_empty=NO_WORDS))
         elif settings.spoken:
             self._begin(self._speak(wanted, settings), detached=False)
         else:
@@ -91,8 +97,21 @@ class Responder:
             return
         if self._reply:
             self._reply.cancel()
-        self._reply = None
+        self._reply = self._say = None
+        self.asides.reply_cancelled()
         self._drop_draft()
+
+    def reply_lost_the_floor(self) -> None:
+        self.cancel(detached_too=False)
+        self._tell_if_untold()
+
+    def say_during_tools(self, say: Say, is_private: bool) -> bool:
+        """A `say` from inside a tool joins the reply that waits for it. Returns whether there is such a reply."""
+        if joins := self._say and self.toolbox.running and say.when == "now":
+            if is_private:  # an answer's text overtakes the `BeginPrivate`
+                self._call.instruct(PrivateWords())
+            self._say(say.text + "\n" * say.final)
+        return bool(joins)
 
     async def finish(self) -> None:
         """The conversation is over, and the client is still there to be told of its tools."""
@@ -110,17 +129,6 @@ class Responder:
     def replying(self) -> bool:
         return self._reply is not None and not self._reply.done()
 
-    def turn_began(self, turn_id: int) -> None:
-        self._turn_id = turn_id
-
-    def own_words(self, turn_id: int, heard: str) -> str:
-        """A turn's transcript without its fillers, which a model would copy, and what its tool calls already hold."""
-        if turn_id == self._turn_id:
-            self._turn_id = None
-        for said in self._before_tools:
-            heard = "" if said.startswith(heard.strip()) else heard.replace(said, "", 1)
-        return heard.strip()
-
     # Three ways to deliver a reply
 
     def _begin(self, reply: Coroutine[Any, Any, None], detached: bool) -> None:
@@ -136,7 +144,8 @@ class Responder:
 
         done = await self._converse(wanted.prompt, settings, say, fill=True)
         self._call.tell(done)
-        self._call.instruct(AnswerText(wanted.reply, "", final=True, withdrawn=done.awaits_client))
+        failed = done.error is not None
+        self._call.instruct(AnswerText(wanted.reply, "", final=True, withdrawn=done.awaits_client, failed=failed))
 
     async def _write(self, prompt: str | None, settings: ResponseSettings) -> None:
         done = await self._converse(prompt, settings, lambda text: self._call.tell(ResponseText(text)))
@@ -146,14 +155,17 @@ class Responder:
         """Only what follows a tool's result is spoken. The rest, the speech model has covered by itself."""
         prompt, pieces = self._call.options.prompt, list[str]()
         prompt = f"{DEFAULT_PROMPT if prompt is None else prompt}\n\n{BACKGROUND_PROMPT}"
-        await self._converse(prompt, self.settings, deliver=None, on_result_told=pieces.append)
-        if pieces:
-            self._call.instruct(SayAtPause(pieces[0]))
+        done = await self._converse(prompt, self.settings, deliver=None, on_result_told=pieces.append)
+        if pieces or (done.error and self._untold):
+            self._call.instruct(SayAtPause(pieces[0] if pieces else None))
 
     def _tool_finished(self) -> None:
-        """If its reply was cancelled and no other is coming, the result is told at the next pause."""
         self._untold = True
-        if not (self.toolbox.running or self.replying or self._user_speaking or self._closed):
+        self._tell_if_untold()
+
+    def _tell_if_untold(self) -> None:
+        """If a result's reply was cancelled and no other is coming, it is told at the next pause."""
+        if self._untold and not (self.toolbox.running or self.replying or self._user_speaking or self._closed):
             self._begin(self._tell_results(), detached=True)
 
     # The loop
@@ -167,16 +179,22 @@ class Responder:
         on_result_told: Callable[[str], None] = lambda text: None,
     ) -> ResponseDone:
         """`deliver` takes the words as they come. With `fill`, it is also given one filler while tools run."""
-        history, tokens, spoken = self._history if settings.history is None else History(), (0, 0, 0), False
+        history = self._history if settings.history is None else History(lambda: self._chat.history_tokens)
+        tokens, spoken, preamble = (0, 0, 0), False, ""
         for edit in settings.history or ():
             history.take(edit)
+        speaks, made = fill, dict[str, str]()
+        self.toolbox.failed.clear()
         for rounds_left in range(MAX_ROUNDS, -1, -1):
-            if self.toolbox.running and await self._await_tools(deliver if fill else None):
-                fill, spoken = False, True
+            if self.toolbox.running:
+                self._say = deliver if speaks else None
+                if await self._await_tools(deliver if fill else None):
+                    fill, spoken = False, True
+                self._say = None
             messages = history.messages(prompt)
             if not deliver and messages[-1]["role"] == "assistant":
                 messages.pop()  # it was said meanwhile, and the chat model would take it for its own answer
-            draft = self._draft_for(messages, settings)
+            draft = self._draft_for(messages, settings, may_be_empty=bool(preamble) or not deliver)
             async for piece in draft.pieces():
                 if deliver:
                     deliver(piece)
@@ -185,7 +203,7 @@ class Responder:
             spoken |= bool(draft.text.strip())
             calls = draft.calls[:MAX_CALLS] if rounds_left and not draft.error else []
             preamble = draft.text.strip() if deliver else ""  # the history keeps only what the user was given
-            awaits_client = self._start_tools(calls, preamble, settings)
+            awaits_client = self._start_tools(calls, preamble, settings, made, speaks)
             if awaits_client or not calls:
                 break
             if deliver and preamble:  # it covers the wait, as a filler would
@@ -194,7 +212,7 @@ class Responder:
             settings = dataclasses.replace(settings, tool_choice="auto" if rounds_left > 1 else "none")
             history = self._history
         if draft.error:
-            log.warning("Session %s: %s", self._call.id, draft.error)
+            log.warning("Session %s: the chat model failed. %s", self._call.id, draft.error)
             self._call.tell(ErrorEvent(code="answer_failed", message=draft.error))
         elif self._untold:
             self._untold = False
@@ -202,20 +220,35 @@ class Responder:
         return ResponseDone(spoken, awaits_client, finish.truncated, tokens, draft.error)
 
     def _tools(self, settings: ResponseSettings) -> dict[str, Tool]:
-        return {tool.name: tool for tool in (*settings.tools, *self._shared.tools, *self._call.options.tools)}
+        """Where two have one name, a tool of the server's wins over a client's."""
+        tools = (*settings.tools, *self._shared.tools, *self._call.options.tools)
+        return {tool.name: tool for tool in sorted(tools, key=lambda tool: tool.invoke is not None)}
 
-    def _start_tools(self, calls: list[ToolCall], preamble: str, settings: ResponseSettings) -> bool:
-        """Returns whether one of them ends the reply. Ids are our own, since some servers repeat theirs."""
+    def _start_tools(
+        self, calls: list[ToolCall], preamble: str, settings: ResponseSettings, made: dict[str, str], speaks: bool
+    ) -> bool:
+        """Returns whether one of them ends the reply. Ids are our own, since some servers repeat theirs.
+
+        `made` has the ids of the last round's calls. One that is asked for again, with nothing new beside it, is a
+        model going in circles, and does not run again.
+        """
         tools, ends_reply = self._tools(settings), False
-        for call in (dataclasses.replace(call, id=f"c{secrets.token_hex(4)}") for call in calls):
-            if not self.toolbox.start(tools.get(call.name), call, preamble):
+        distinct = {_fingerprint(call): dataclasses.replace(call, id=f"c{secrets.token_hex(4)}") for call in calls}
+        is_repeat = all(each in made and made[each] not in self.toolbox.failed for each in distinct)
+        for fingerprint, call in distinct.items():
+            if is_repeat:
+                self._history.repeat_call(call, preamble, of=made[fingerprint])
+            elif not self.toolbox.start(tools.get(call.name), call, preamble):
                 ends_reply = True
                 continue
             self._call.instruct(Lap("chat"))
-            self._before_tools += [preamble] if preamble else []
+            if preamble and speaks:
+                self.asides.add(preamble, call.id)
             preamble = ""
-            if self._turn_id is not None:  # what is said from here on follows the result
-                self._history.add(self._turn_id, "assistant")
+            if self.asides.turn_id is not None:  # what is said from here on follows the result
+                self._history.add(self.asides.turn_id, "assistant")
+        made.clear()
+        made |= {fingerprint: call.id for fingerprint, call in distinct.items()}
         return ends_reply
 
     async def _await_tools(self, say: Callable[[str], None] | None) -> bool:
@@ -228,7 +261,7 @@ class Responder:
             language = self._call.options.in_language(self._listener.language).language
             filler = FILLER if slow and language in (None, "auto", "en") else None
         if say and filler:
-            self._before_tools.append(filler)
+            self.asides.add(filler)
             say(f"{filler}\n")
         await asyncio.wait(running)  # cancelling this wait leaves them running
         self._call.instruct(Lap("tools"))
@@ -236,7 +269,7 @@ class Responder:
 
     # Drafts
 
-    def _draft_for(self, messages: list[Message], settings: ResponseSettings) -> Draft:
+    def _draft_for(self, messages: list[Message], settings: ResponseSettings, may_be_empty: bool = False) -> Draft:
         """The speculative one, if it asked the same."""
         options = self._call.options
         if settings.briefing:
@@ -245,9 +278,8 @@ class Responder:
         messages += [{"role": "system", "content": settings.instructions}] if settings.instructions else []
         specs = [tool.spec for tool in self._tools(settings).values()]
         temperature = 0 if options.greedy else self._temperature
-        request = ChatRequest(
-            messages, specs, settings.tool_choice, settings.max_tokens, options.seed, temperature, self._call.id
-        )
+        sampling = settings.max_tokens, options.seed, temperature
+        request = ChatRequest(messages, specs, settings.tool_choice, *sampling, self._call.id, may_be_empty)
         if not self._draft or self._draft.request != request or self._draft.error:
             self._drop_draft()
             self._draft = Draft(self._chat, request, self._tasks)
@@ -274,3 +306,8 @@ class Responder:
             self._draft.cancel()
             self._discard_anticipated()
         self._draft = None
+
+
+def _fingerprint(call: ToolCall) -> str:
+    arguments = parse_arguments(call.arguments)
+    return json.dumps([call.name, call.arguments if arguments is None else arguments], sort_keys=True)

@@ -44,6 +44,7 @@ class UserTurn:
         self.id = turn_id
         self.frames: list[UserFrame] = []  # since the last segment was cut off
         self.text = ""  # of the segments that have been transcribed
+        self.unheard = False  # the transcriber failed on some of it
         self._listener = listener
 
     def cut_segment(self) -> list[UserFrame]:

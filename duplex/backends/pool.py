@@ -28,6 +28,7 @@ class Backends:
     def __init__(self, options: EngineOptions, hears_voices: bool = True, must_answer: bool = False) -> None:
         self._options, self.speculates = options, options.speculate
         self._started: list[Backend] = []  # those that are still loading too, so that closing can stop a download
+        self._watching: list[asyncio.Task[None]] = []
         self._loading = threading.Lock()
         self.calls = 0  # that are being transcribed
         self.transcriber: Transcriber | None = None
@@ -86,7 +87,13 @@ class Backends:
         language = None if options.language == "auto" else options.language
         return await self.transcriber.hear(pcm, Hints(language, previous_language or "en", options.vocabulary))
 
+    def watch_servers(self) -> None:
+        self._watching = [asyncio.create_task(each.watch_servers()) for each in self._started if each.servers]
+
     async def aclose(self) -> None:
+        for task in self._watching:
+            task.cancel()
+        await asyncio.gather(*self._watching, return_exceptions=True)
         await asyncio.gather(*(backend.aclose() for backend in self._started))
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from email.utils import parsedate_to_datetime
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 import httpx2
 import openai
 
-from duplex.errors import ServerFailure
+from duplex.errors import DuplexError, ServerFailure
 
 KINDS = {  # by the prefix of its options: what it is called, its route, and its failures' code
     "stt": ("transcription", "/audio/transcriptions", "transcription_failed"),
@@ -30,17 +31,25 @@ BAD_REQUEST = {
 MAX_STREAM_BYTES = 2**23
 KEEP_ALIVE_S = 120.0  # the library's 5 s is less than the time between turns
 MIN_RETRY_AFTER_S, MAX_RETRY_AFTER_S = 0.25, 60.0
+WATCH_S = 3.0
+DOWN_AFTER_FAILURES = 3
+REQUEST_WAS_BAD = (400, 413, 422)
 
 T = TypeVar("T")
+
+log = logging.getLogger("duplex")
 
 
 class OpenAIServer:
     """`url` may be the server's root, its /v1, or the route itself."""
 
     def __init__(self, kind: str, url: str, api_key: str | None) -> None:
-        self._kind, self._api_key = kind, api_key
+        self.kind, self._api_key = kind, api_key
+        self.is_down = False
+        self.failures = self._failures_running = 0
         self._name, route, self._code = KINDS[kind]
         base = httpx2.URL(url.rstrip("/").removesuffix(route))
+        self._address = base.netloc.decode()
         limits = httpx2.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_S)  # admission bounds the calls
         self.client = openai.AsyncOpenAI(
             base_url=base.join("/v1") if base.path == "/" else base,
@@ -78,7 +87,7 @@ class OpenAIServer:
             retried = True
         left_s = self._busy_until - clock()
         raise self.failure(
-            f"answered with status {self._busy_status}, and asked us to wait {left_s:.0f} s", is_down=True
+            f"answered with status {self._busy_status}, and asked us to wait {left_s:.0f} s", is_down=True, retried=True
         )
 
     async def get(self, path: str, timeout_s: float) -> Any:
@@ -101,10 +110,44 @@ class OpenAIServer:
         chunks.response.stream = received = Received(chunks.response.stream)
         return chunks, received
 
-    def failure(self, what: str, status: int = 0, detail: str = "", is_down: bool = False) -> ServerFailure:
-        advice = BAD_REQUEST.get(self._kind, "") if status in (400, 422) else ADVICE.get(status, "")
-        message = f"The {self._name} server {what}. {advice.format(kind=self._kind)}".strip()
-        return ServerFailure(self._code, message, status, detail, is_down)
+    def failure(
+        self, what: str, status: int = 0, detail: str = "", is_down: bool = False, retried: bool = False
+    ) -> ServerFailure:
+        advice = BAD_REQUEST.get(self.kind, "") if status in (400, 422) else ADVICE.get(status, "")
+        message = f"The {self._name} server {what}. {advice.format(kind=self.kind)}".strip()
+        return ServerFailure(self._code, message, status, detail, is_down, retried or bool(status))
+
+    def outage(self) -> DuplexError:
+        return DuplexError("backend_down", f"No {self._name} server is working. Retry in {WATCH_S:g} s.", WATCH_S)
+
+    def note(self, failure: ServerFailure | None) -> None:
+        """How a call's request went. One that the server refused as bad says nothing about the server."""
+        self.failures += failure is not None
+        if failure is None or failure.status not in REQUEST_WAS_BAD:
+            self._failures_running = self._failures_running + 1 if failure else 0
+            self._set_down(bool(failure) and (self.is_down or self._failures_running >= DOWN_AFTER_FAILURES))
+
+    async def watch(self, try_out: Callable[[], Awaitable[object]]) -> None:
+        """Notice when it can no longer be reached. Once it is down, only `try_out`, a real request, brings it back."""
+        while True:
+            await asyncio.sleep(WATCH_S)
+            try:
+                if self.is_down:
+                    await try_out()
+                    self.note(None)
+                else:
+                    await self.get("/models", WATCH_S)
+            except openai.APIConnectionError:
+                self._set_down(True)
+            except openai.APIStatusError as error:  # it need not have that route
+                self._set_down(error.status_code in (502, 504) or self.is_down)
+            except (DuplexError, TimeoutError, ValueError, openai.APIError):
+                pass  # it is still down, or only busy
+
+    def _set_down(self, is_down: bool) -> None:
+        if is_down != self.is_down:
+            log.warning("The %s server at %s is %s.", self._name, self._address, "down" if is_down else "back")
+        self.is_down = is_down
 
     @contextlib.contextmanager
     def failures_named(self, late: str, garbled: str = "") -> Iterator[None]:
@@ -118,7 +161,7 @@ class OpenAIServer:
             raise self.failure(f"answered with status {status}", status, detail, status in (502, 503, 504)) from None
         except (openai.APIConnectionError, httpx2.HTTPError) as error:
             cause = type(error.__cause__ or error).__name__
-            raise self.failure(f"could not be reached, or hung up ({cause})", is_down=True) from None
+            raise self.failure(f"could not be reached, or hung up ({cause})", is_down=True, retried=True) from None
         except openai.APIError as error:  # vLLM reports a late failure as an event, after status 200
             raise self.failure("failed in the middle of its answer", detail=self._detail(error)) from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

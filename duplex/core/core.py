@@ -1,7 +1,6 @@
 """The core: it has the model and the scheduler, and runs the scheduler's plans one pass at a time."""
 
 import contextlib
-import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,10 +15,9 @@ from duplex.errors import call_failed
 from duplex.models.base import Model, Output, PagedModel, Span
 from duplex.scheduler.job import Demand, Job, Plan
 from duplex.scheduler.scheduler import Scheduler
+from duplex.system.failures import log_failure
 
 EARLY = 0.8  # of a step's expected time
-
-log = logging.getLogger("duplex")
 
 
 @dataclass
@@ -247,7 +245,7 @@ class Core:
         """A failure ends the calls that the work was for, and no others, unless it took the device with it."""
         if self.model.is_fatal(error):
             raise error
-        log.exception("A failure ended these sessions: %s", ", ".join(call_ids))
+        log_failure("A failure ended these sessions: %s", ", ".join(call_ids), quoted=(RuntimeError,))  # torch's
         for call_id in call_ids:
             self._reports.append(Failed(call_id, call_failed(call_id)))
             if seat := self.seats.get(call_id):

@@ -15,6 +15,7 @@ from duplex.system.share import cpu_time
 from duplex.turns.values import (
     MAX_WAITING_FRAMES,
     Anticipate,
+    Apologise,
     Encode,
     Forget,
     ModelOp,
@@ -87,6 +88,9 @@ class Seat:
             case Speak(text, final):
                 self._has_script = True
                 self.stream.say(text, final)
+            case Apologise():
+                self._has_script = True
+                self.stream.apologise(self._options)
             case StopSpeaking():
                 self._has_script = False
                 self.stream.stop()

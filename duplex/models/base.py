@@ -19,6 +19,7 @@ from duplex.options.session import SILENCE_MS
 from duplex.scheduler.costs import Costs
 from duplex.scheduler.job import Backlog, Capacity, Move
 from duplex.system.process import ModelProcess
+from duplex.text.apologies import apology_for
 from duplex.text.lexicon import MAX_WORDS, can_match
 
 
@@ -102,6 +103,10 @@ class Stream(ABC):
     @abstractmethod
     def say(self, text: str, final: bool) -> None:
         """Add to the script. Until `final`, the last word may be incomplete."""
+
+    def apologise(self, options: SessionOptions) -> None:
+        """End the script with the call's apology."""
+        self.say(f" {apology_for(options, options.language)}", final=True)
 
     @abstractmethod
     def stop(self) -> None:

@@ -25,9 +25,18 @@ def _is_adapters(value: Any) -> bool:
     )
 
 
+def _as_urls(value: Any) -> tuple[str, ...]:
+    return tuple(map(str, value)) if isinstance(value, list | tuple) else (str(value),)
+
+
 BITS, GIGABYTES = choice(16, 8, 4), number(0, 100_000)
 DEVICE = Rule('"cpu", "cuda" or "cuda:N"', lambda value: str(value).split(":")[0] in ("cpu", "cuda"), str)
-URL = Rule("an http:// or https:// URL", lambda value: bool(re.fullmatch(r"https?://[^\s/]+\S*", str(value))), str)
+URLS = Rule(
+    "an http:// or https:// URL, or a list of them",
+    lambda value: bool(_as_urls(value)) and all(re.fullmatch(r"https?://[^\s/]+\S*", url) for url in _as_urls(value)),
+    _as_urls,
+    {"action": "append"},
+)
 NAME = Rule("a model's name or folder", PATH.accepts, os.fspath)
 CODEC = Rule("a path or a hub name", PATH.accepts, os.path.expanduser)
 ADAPTER = Rule("an adapter's path or hub name", _is_place, os.fspath)
@@ -98,7 +107,7 @@ class EngineOptions:
     config_path: Path | None = personaplex(None, PATH, "--config-path FILE", "another config.json")
 
     transcriber: str | None = backend(None, NAME, "--transcriber MODEL", "a Whisper or Parakeet model, loaded at start")
-    llm_url: str | None = backend(None, URL, "--llm-url URL", "answer through vLLM or another OpenAI-compatible server")
+    llm_url: tuple[str, ...] = backend((), URLS, "--llm-url URL", "answer through an OpenAI-compatible server")
     llm_model: str | None = backend(
         None, NAME, "--llm-model MODEL", "that server's model; with no URL, one to run here"
     )
@@ -109,10 +118,10 @@ class EngineOptions:
     )
     answerer: Callable[[list[dict[str, str]]], AsyncIterator[str]] | None = option(None, ANSWERER)
     speculate: bool = backend(True, SWITCH, "--no-speculate", "wait for each turn to end")
-    stt_url: str | None = backend(None, URL, "--stt-url URL", "transcribe through an OpenAI-compatible server")
+    stt_url: tuple[str, ...] = backend((), URLS, "--stt-url URL", "transcribe through an OpenAI-compatible server")
     stt_model: str | None = backend(None, NAME, "--stt-model MODEL", "that server's model")
     stt_api_key: str | None = backend(None, TEXT, "--stt-api-key KEY", "that server's key", "secret")
-    tts_url: str | None = backend(None, URL, "--tts-url URL", "speak through an OpenAI-compatible server")
+    tts_url: tuple[str, ...] = backend((), URLS, "--tts-url URL", "speak through an OpenAI-compatible server")
     tts_model: str | None = backend(None, NAME, "--tts-model MODEL", "that server's model")
     tts_api_key: str | None = backend(None, TEXT, "--tts-api-key KEY", "that server's key", "secret")
     turn_model: str | None = backend(None, NAME, "--turn-model MODEL", "a Smart Turn model, by hub name or file")
@@ -120,6 +129,7 @@ class EngineOptions:
         (), SERVERS, "--mcp SERVER", "give calls this MCP server's tools: a URL or a command"
     )
     record: Path | None = backend(None, PATH, "--record DIR", "write each call's audio and events here")
+    record_keys: bool = backend(False, SWITCH, "--record-keys", "keep callers' key presses in recordings")
     agent: Callable[..., Any] | str | None = option(
         None, AGENT, "--agent FILE:NAME", "an async function that takes each call, such as clinic.py:clinic", "server"
     )
@@ -135,6 +145,8 @@ def engine_options(given: Mapping[str, Any]) -> EngineOptions:
         problem = "Give transcriber or stt_url, not both. The server's model is stt_model."
     elif options.stt_model and not options.stt_url:
         problem = "stt_model needs stt_url. For a model that runs here, give transcriber."
+    elif options.record_keys and not options.record:
+        problem = "record_keys needs record, the folder for recordings."
     else:
         return options
     raise DuplexError("invalid_option", problem)

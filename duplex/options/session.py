@@ -56,6 +56,7 @@ LANGUAGE = Rule(
     lambda value: re.split("[-_]", value)[0].lower(),
 )
 GREETING = Rule(f"True, False or {TEXT.wanted}", lambda value: isinstance(value, bool) or is_text(value))
+APOLOGY = Rule("text of at most 300 characters", lambda value: is_text(value) and len(value) <= 300)
 TOOLS = Rule("a list of functions", lambda value: isinstance(value, list | tuple), as_tools)
 RATE, TEMPERATURE, TOP_K = integer(8000, 192_000), number(0, 100), integer(0, 2**31 - 1)
 
@@ -98,6 +99,10 @@ class SessionOptions:
     speed: float = updatable(1.0, number(0.25, 4))
     lora: str | None = option(None, Rule("the name of an adapter that the engine has loaded", is_text))
     codes: bool = option(False, SWITCH)
+    apology: str | None = updatable(None, APOLOGY)
+    history_tokens: int | None = updatable(None, integer(64, 1_000_000))
+    client_tools: bool = option(False, SWITCH)
+    record: bool = option(True, SWITCH)
 
     @property
     def ends_by_meaning(self) -> bool:

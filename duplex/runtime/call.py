@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from duplex.commands import Command, Lap
 from duplex.core.messages import Report, Request, StepResult
-from duplex.events import AgentEvent, AudioEvent, CallerFrame, ClientEvent, FrameTrace, WarningEvent
+from duplex.errors import DuplexError
+from duplex.events import AgentEvent, AudioEvent, CallerFrame, ClientEvent, FrameTrace, Privacy, WarningEvent
 from duplex.frames import FRAME_S
 from duplex.models.base import ModelInfo
 from duplex.options import SessionOptions
@@ -219,7 +220,9 @@ class Call:
             if isinstance(outcome, ModelOp):
                 self._ops.append(outcome)
                 self._unconfirmed_chars += len(outcome.text) if isinstance(outcome, Speak) else 0
-            elif recording and isinstance(outcome, CallerFrame):
+            elif recording and isinstance(outcome, CallerFrame | Privacy):
                 recording.put(outcome)
+            elif isinstance(outcome, DuplexError):
+                self.mailbox.close(outcome)
             elif isinstance(outcome, WarningEvent) and outcome.code == "no_response":
                 log.warning("Session %s: %s", self.mailbox.id, outcome.message)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,10 +15,10 @@ from duplex.errors import DuplexError, call_failed
 from duplex.events import AudioEvent, ClientEvent, ErrorEvent, WarningEvent
 from duplex.frames import SAMPLE_RATE, Pcm
 from duplex.options import SessionOptions, check_update
-from duplex.runtime import rights
 from duplex.runtime.call import Arrival
 from duplex.runtime.mailbox import InputFrame, Mailbox, new_call_id
 from duplex.runtime.recorder import Recording
+from duplex.runtime.rights import Rights, beside
 from duplex.streaming.buffers import INBOX_ITEMS, PATIENT_EVENTS, Outbox
 from duplex.streaming.link import Link
 from duplex.streaming.pcm import Framer
@@ -38,8 +37,7 @@ ABOUT_OUTPUT = (commands.Played, commands.ToolResult, commands.Barrier)  # so st
 class CallHandle(Link):
     """It owns the call's options. Commands come by a method for each sender, since their rights differ.
 
-    `options` have been checked, and `locked` names those that a server's agent has set.
-    A server passes its own limits, as its clients have buffers of their own.
+    `options` have been checked, and permitted. A server passes its own limits, since its clients have buffers too.
     """
 
     def __init__(
@@ -48,7 +46,7 @@ class CallHandle(Link):
         options: dict[str, Any],
         *,
         call_id: str = "",
-        locked: Iterable[str] = (),
+        rights: Rights | None = None,
         max_events: int = PATIENT_EVENTS,
         max_items: int = INBOX_ITEMS,
     ) -> None:
@@ -57,8 +55,9 @@ class CallHandle(Link):
         self.id = call_id or new_call_id()
         self.setup = runtime.setup(self.options)
         self.hanging_up = False
-        self._runtime, self._max_items, self._locked = runtime, max_items, set(locked)
+        self._runtime, self._max_items, self._rights = runtime, max_items, rights or Rights()
         self._thread = runtime.thread
+        self.outbox.observers.append(runtime.count_failure)
         self._mailbox = Mailbox(self.id, self.outbox, self._thread.wake)
         self._share, self._temperature = current_share(), options.get("text_temperature")
         self._pipeline: Pipeline | None = None
@@ -91,8 +90,8 @@ class CallHandle(Link):
             self._pipeline = Pipeline(self, setup, runtime.backends, runtime.tools, self._temperature)
             mailbox.agent_events = self._pipeline.events
             self._pipeline_task = asyncio.create_task(metered(self._run_pipeline(self._pipeline)))
-        recorder = runtime.recorder
-        recording = Recording(recorder.folder, self.id, self.options, runtime.info, self.outbox) if recorder else None
+        recorder = runtime.recorder if setup.recorded else None
+        recording = Recording(recorder, self.id, self.options, runtime.info, self.outbox) if recorder else None
         self._thread.submit(
             Arrival(mailbox, self.options, persona, setup, recording, self._share, runtime.is_recovering)
         )
@@ -144,29 +143,30 @@ class CallHandle(Link):
 
     async def from_caller(self, command: CallerCommand) -> CallerCommand | None:
         """Returns as much of it as the caller may ask. An `Update` that fails raises."""
-        allowed = self._permitted(command)
+        allowed, overruled = self._rights.permit(command, self.options, self._runtime.tools.tools)
+        self.warn_of_overruled(overruled)
+        if not (allowed or overruled):
+            message = f"This caller may not send {type(command).__name__} now, so it had no effect."
+            await self._tell_when_read(WarningEvent(code="not_allowed", message=message))
         if allowed and (not self.hanging_up or isinstance(allowed, ABOUT_OUTPUT)):
             await self._obey(allowed)
         return allowed
 
-    def warn_of_overruled(self, asked: dict[str, Any]) -> None:
-        """Tell the caller which of the options that it opened with are not in force."""
-        self._permitted(commands.Update(asked))
-
-    def _permitted(self, command: CallerCommand) -> CallerCommand | None:
-        allowed, overruled = rights.permit(command, self._locked, self.options)
-        if overruled:
-            message = f"The server's agent has set these, so they stay as they are: {', '.join(sorted(overruled))}."
+    def warn_of_overruled(self, names: set[str]) -> None:
+        if names:
+            message = f"These are not this caller's to set, so they stay as they are: {', '.join(sorted(names))}."
             self._warn_once(WarningEvent(code="option_overruled", message=message))
-        return allowed
 
     async def from_server_agent(self, command: CallerCommand) -> None:
         """What it sets, the caller can no longer change."""
         if self.away and not isinstance(command, commands.HangUp):
             await self.wait_for_room(self._max_items)
+        if isinstance(command, commands.Update) and "tools" in command.options and self.options.client_tools:
+            tools = beside(command.options["tools"], [tool for tool in self.options.tools if not tool.invoke])
+            command = commands.Update(command.options | {"tools": tools})
         await self._obey(command)
         if isinstance(command, commands.Update):
-            self._locked |= command.options.keys()
+            self._rights.locked |= command.options.keys()
 
     async def command(self, command: CallerCommand) -> None:
         """An app's, in this process. As across a socket, an `Update` that fails gives an `error` event."""
@@ -180,7 +180,7 @@ class CallHandle(Link):
     async def _obey(self, command: CallerCommand) -> None:
         if isinstance(command, commands.HangUp):
             return await self._hang_up()
-        if not isinstance(command, (*ABOUT_OUTPUT, commands.Interrupt, commands.AwaitReply)):
+        if not isinstance(command, (*ABOUT_OUTPUT, commands.Interrupt, commands.AwaitReply, commands.EndPrivate)):
             self._require_input()
         if isinstance(command, commands.Update):
             async with self._updating:  # a caller and a server's agent may both be at it
@@ -283,6 +283,8 @@ class CallHandle(Link):
 
     async def receive(self) -> ClientEvent | None:
         event = await self.outbox.get()
+        if event and not self._rights.trusted:
+            event = self._rights.shown(event)
         if isinstance(event, AudioEvent) and self.options.output_rate != SAMPLE_RATE:
             return dataclasses.replace(event, pcm=self._resampler.push(event.pcm))
         return event
@@ -294,9 +296,12 @@ class CallHandle(Link):
 
     async def report(self, error: DuplexError | ErrorEvent) -> None:
         """Tell the client that a request failed and the call goes on. If the call is over, raise what ended it."""
-        await self.outbox.changed.wait_until(lambda: not self.outbox.full or self.closed)
+        await self._tell_when_read(ErrorEvent(code=error.code, message=error.message))
+
+    async def _tell_when_read(self, event: ClientEvent) -> None:
+        await self.outbox.changed.wait_until(lambda: not self.outbox.full or self.closed or self.away)
         self.raise_if_closed()
-        self.tell(ErrorEvent(code=error.code, message=error.message))
+        self.tell(event)
 
     def _warn_once(self, *warnings: WarningEvent) -> None:
         for warning in warnings:

@@ -34,7 +34,7 @@ def _choose_model(name: str | None, options: EngineOptions) -> Model[Any]:
             raise DuplexError(
                 "invalid_option", f"tts_url is the cascade's voice, and {name} has its own. Give only one."
             )
-        return RemoteSpeaker(options.tts_url, options)
+        return RemoteSpeaker(options)
     if name == CASCADE:
         return PiperSpeaker(options)
     from duplex.models.personaplex.load import load_personaplex, require_gpu

@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from duplex.agent.mcp import connect_all
 from duplex.agent.toolbox import EngineTools
+from duplex.backends.base import Backend
 from duplex.backends.pool import Backends
 from duplex.errors import DuplexError, needs_engine
+from duplex.events import ClientEvent, ErrorEvent
 from duplex.models.base import Model, ModelInfo, Scorer, Scores
 from duplex.options import EngineOptions, SessionOptions
 from duplex.runtime.load import load_model
@@ -24,6 +26,11 @@ from duplex.scheduler.admission import Room, tightest
 from duplex.system.process import Health
 from duplex.system.share import Share
 from duplex.turns.values import Setup
+
+if TYPE_CHECKING:
+    from duplex.backends.server import OpenAIServer
+
+FAILED = {"transcription_failed": "stt", "answer_failed": "llm", "speech_failed": "tts"}
 
 log = logging.getLogger("duplex")
 
@@ -39,10 +46,11 @@ class Runtime:
 
     def __init__(self, model: str | Model[Any] | None, options: EngineOptions) -> None:
         self.options, self._source = options, model
-        self.recorder = None if options.record is None else Recorder(options.record)
+        self.recorder = None if options.record is None else Recorder(options.record, options.record_keys)
         self.tools = EngineTools()
         self.started = False
         self.connecting = 0  # calls whose personas are being prepared
+        self.failures = dict.fromkeys(FAILED.values(), 0)  # that reached a call, by backend
         self._loaded: Parts | None = None
         self._stack = contextlib.AsyncExitStack()
 
@@ -73,10 +81,11 @@ class Runtime:
             await asyncio.shield(loading)
         finally:
             await asyncio.wait([loading])  # a thread cannot be cancelled, and what it loads has to be closed
-        self._stack.push_async_callback(self._finish_tools)
         if self.recorder:
             self._stack.callback(self.recorder.close)
             self.recorder.start()
+        self._stack.push_async_callback(self._finish_tools)
+        self.backends.watch_servers()
         chat = self.backends.chat
         if chat and (self.tools.tools or self.options.llm_url):
             await chat.prepare()
@@ -137,6 +146,11 @@ class Runtime:
         parts = self._loaded
         return [*(process.health for process in parts.model.processes), *parts.backends.health] if parts else []
 
+    def count_failure(self, event: ClientEvent) -> None:
+        """For each of a call's events."""
+        if isinstance(event, ErrorEvent) and event.code in FAILED:
+            self.failures[FAILED[event.code]] += 1
+
     def is_recovering(self) -> bool:
         return any(each.essential and each.recovering for each in self.health)
 
@@ -160,15 +174,27 @@ class Runtime:
         chats = bool(self.backends.chat and (options.mode == "turn" or options.tools or self.tools.tools))
         transcribed = chats or bool(options.transcribe)
         capabilities = self.backends.turn_model.capabilities(transcribed)
-        return Setup(capabilities, transcribed, chats, recorded=self.recorder is not None)
+        recorded, on_servers = self.recorder is not None and options.record, bool(self.options.llm_url)
+        return Setup(capabilities, transcribed, chats, recorded, answers_time_out=on_servers)
 
     def room(self, options: SessionOptions) -> Room:
         """Whether the engine would take a call with these options now."""
         if self.thread.failure:
             return Room(1, self.thread.failure)
         connecting = Room.counted(self.connecting, 2 * self.model.capacity.sessions, "too many calls are connecting")
-        transcriber = self.backends.room() if self.setup(options).transcribed else Room()
-        return tightest(self.worker.room(options), transcriber, connecting)
+        setup = self.setup(options)
+        room = tightest(self.worker.room(options), self.backends.room() if setup.transcribed else Room(), connecting)
+        needed = {"tts": True, "stt": setup.transcribed, "llm": setup.has_chat_model}
+        for kind, servers in self.servers.items():
+            if needed[kind] and all(server.is_down for server in servers):
+                return Room(room.fullness, servers[0].outage())
+        return room
+
+    @property
+    def servers(self) -> dict[str, Sequence["OpenAIServer"]]:
+        """Those of each backend that has any, by the prefix of its options."""
+        users = (self.model, self.backends.transcriber, self.backends.chat)
+        return {each.servers[0].kind: each.servers for each in users if isinstance(each, Backend) and each.servers}
 
     @contextlib.contextmanager
     def admitted(self, options: SessionOptions) -> Iterator[None]:

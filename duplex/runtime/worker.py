@@ -1,6 +1,5 @@
 """The worker moves every call forward. A pass detects speech, advances each conversation, and runs the core."""
 
-import logging
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -15,13 +14,12 @@ from duplex.runtime.call import Arrival, Call
 from duplex.runtime.stats import CallStats, Snapshot
 from duplex.runtime.vad import OneAtATime, SpeechDetector
 from duplex.scheduler.admission import Room
+from duplex.system.failures import log_failure
 from duplex.system.signal import gathered_wakeups
 from duplex.turns.table import State
 
 DETECT_ROUNDS = 16  # frames of one call that a pass detects speech in, so that a burst cannot hold up the others
 NEARLY_FULL = 0.99
-
-log = logging.getLogger("duplex")
 
 
 class Worker:
@@ -129,6 +127,6 @@ class Worker:
                     self._unblocked.append(call)
 
     def _fail(self, *calls: Call) -> None:
-        log.exception("A failure ended these sessions: %s", ", ".join(call.mailbox.id for call in calls))
+        log_failure("A failure ended these sessions: %s", ", ".join(call.mailbox.id for call in calls))
         for call in calls:
             call.mailbox.close(call_failed(call.mailbox.id))

@@ -50,7 +50,7 @@ def _rows(always_speaking: bool) -> float:
 class Room(NamedTuple):
     """Whether one more call can be taken, by one limit or by several."""
 
-    fullness: float = 0.0  # from 0 with no calls, to 1 when there is a refusal
+    fullness: float = 0.0  # from 0 with no calls, to 1 when it is full
     refusal: DuplexError | None = None
 
     @classmethod
@@ -65,7 +65,7 @@ class Room(NamedTuple):
 
 def tightest(*rooms: Room) -> Room:
     """The first that refuses, or else the fullest."""
-    return max(rooms, key=lambda room: room.fullness)
+    return max(rooms, key=lambda room: (room.refusal is not None, room.fullness))
 
 
 def room(jobs: Collection[Job], capacity: Capacity, costs: Costs, always_speaking: bool) -> Room:

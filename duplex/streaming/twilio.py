@@ -3,8 +3,10 @@
 import base64
 import hmac
 import json
+import math
 import re
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from duplex.errors import DuplexError
@@ -14,6 +16,34 @@ SIGNATURE_HEADER = "X-Twilio-Signature"
 MEDIA_FORMAT = {"encoding": "audio/x-mulaw", "sampleRate": 8000, "channels": 1}
 BYTES_PER_MS = 8
 OPTION_PREFIX = "option."  # a custom parameter that is a session option, and not metadata
+SEAL = "duplex.signature"  # the custom parameter that vouches for the others
+CALL_FIELDS = {  # of Twilio's form, and their names in `metadata`
+    "From": "from",
+    "To": "to",
+    "Direction": "direction",
+    "ForwardedFrom": "forwarded_from",
+    "CallerName": "caller_name",
+    "StirVerstat": "stir_verstat",
+}
+PHONE_FIELDS = ("call_sid", "account_sid", *CALL_FIELDS.values())
+
+
+def without_phone_fields(metadata: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in metadata.items() if name not in PHONE_FIELDS}
+
+
+def sign_twilio_stream(
+    auth_token: str, call_sid: str, parameters: Mapping[str, str], expires_s: float = 300
+) -> dict[str, str]:
+    """The `<Parameter>`s for a `<Stream>` in TwiML of your own: these, and one that proves that they came from you."""
+    parameters = {name: value for name, value in parameters.items() if name != SEAL}
+    return parameters | {SEAL: seal(auth_token, call_sid, parameters, math.ceil(time.time() + expires_s))}
+
+
+def seal(auth_token: str, call_sid: str, parameters: Mapping[str, str], expires_at: int) -> str:
+    """Twilio signs a stream's URL and nothing more, so whoever saw that signature could bring any parameters."""
+    sealed = json.dumps([SEAL, call_sid, expires_at, sorted(parameters.items())])
+    return f"1.{expires_at}.{hmac.digest(auth_token.encode(), sealed.encode(), 'sha256').hex()}"
 
 
 def signature(token: str, url: str, form: Iterable[tuple[str, str]] = (), digest: str = "sha1") -> str:

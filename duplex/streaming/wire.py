@@ -57,6 +57,7 @@ class ToolDescription(msgspec.Struct):
     parameters: dict[str, Any] = {}
     filler: str | None = None
     timeout_s: float = TIMEOUT_S
+    private: bool = False
 
 
 class FrameCodes(msgspec.Struct):
@@ -108,7 +109,8 @@ def pack_options(options: dict[str, Any]) -> dict[str, Any]:
         options["voice"] = {"base64": base64.b64encode(options["voice"]).decode()}
     if "tools" in options:
         options["tools"] = [
-            {**tool.spec, "filler": tool.filler, "timeout_s": tool.timeout_s} for tool in options["tools"]
+            {**tool.spec, "filler": tool.filler, "timeout_s": tool.timeout_s, "private": tool.private}
+            for tool in options["tools"]
         ]
     return options
 

@@ -7,7 +7,6 @@ from typing import Any
 from duplex import commands
 from duplex.commands import Command
 from duplex.events import (
-    CallerFrame,
     ClassifyOverlap,
     ClassifyPause,
     DtmfEvent,
@@ -20,20 +19,21 @@ from duplex.events import (
     UserPaused,
     WarningEvent,
 )
-from duplex.frames import AUDIBLE, FRAME_MS, FRAME_S, SILENT_FRAME, frames_in, level
+from duplex.frames import AUDIBLE, FRAME_MS, FRAME_S, SILENT_FRAME
 from duplex.models.base import ModelInfo, Output
 from duplex.options import MAX_TEXT_CHARS, SessionOptions
 from duplex.scheduler.job import Demand, Phase
 from duplex.streaming.pacing import Frame, Pacer
+from duplex.turns.failures import Failures
+from duplex.turns.hearing import Hearing
 from duplex.turns.inputs import Input, Item, Uncommitted
 from duplex.turns.machine import TurnMachine
 from duplex.turns.playback import Playback
+from duplex.turns.privacy import PrivateTurns
 from duplex.turns.script import Script
 from duplex.turns.table import AGENT_SPEAKING, USER_HAS_TURN, Notice, State
-from duplex.turns.timeline import InputTimes
 from duplex.turns.user_audio import UserAudio
 from duplex.turns.values import Outcome, Progress, ReplyRequested, SetPersona, SetSpeech, Setup, Status, Step
-from duplex.turns.voice import CallerLevel
 from duplex.turns.waits import AwaitedReply, Deferred, IdleTimer
 
 
@@ -52,10 +52,13 @@ class Conversation:
         self._chat_replies = setup.has_chat_model and self._machine.takes_turns
         self._playback = Playback(self._machine.takes_turns, setup.paced, self._emit)
         self._user = UserAudio(self._emit, not model.needs_answerer, setup.transcribed or setup.capabilities.intonation)
-        self._pacer, self._caller = Pacer(), CallerLevel()
+        self._pacer, self._deferred = Pacer(), Deferred()
         self._input = Input(self._machine, self._script, self._pacer)
-        self._times, self._deferred = InputTimes(), Deferred()
+        record = self._emit if setup.recorded else None
+        self._hearing = Hearing(self._machine, self._pacer, self._playback.echo, self._user, record)
         self._awaited, self._idle = AwaitedReply(self._machine), IdleTimer(self._machine)
+        self._failures, self._private = Failures(self._script, self._emit), PrivateTurns(self._emit)
+        self._is_cascade, self._tools_running = model.needs_answerer, False
         self._turn_id = 0  # the latest, of either speaker
         self._typed: commands.SendText | None = None  # until its turn has ended
         self._settings: commands.ResponseSettings | None = None  # of the reply that was last asked for
@@ -79,6 +82,10 @@ class Conversation:
             case commands.HeardLanguage(language):
                 self._language = language
                 self._emit(SetSpeech(self._machine.options.in_language(language)))
+            case commands.ToolsRunning(running):
+                self._tools_running = running
+            case commands.PrivateWords():
+                self._private.script_grew(is_private=True)
             case commands.Anticipate():
                 self._emit(item)
             case _:
@@ -110,7 +117,8 @@ class Conversation:
     def step(self) -> Step | None:
         if not (frame := self._pending):
             return None
-        return Step(None if self._opening else frame.pcm, self._machine.directive, frame.arrived + FRAME_S)
+        pcm = SILENT_FRAME if self._user.hidden else frame.pcm
+        return Step(None if self._opening else pcm, self._machine.directive, frame.arrived + FRAME_S)
 
     @property
     def can_act_before_step(self) -> bool:
@@ -167,9 +175,11 @@ class Conversation:
         acted = item is not None
         match item:
             case Frame():
-                self._hear(item)
+                self._hearing.hear(item)
+                if not item.skip:
+                    self._route(item)
             case Uncommitted(frame):
-                self._keep_for_commit(frame)
+                self._hearing.keep_for_commit(frame)
             case None:
                 acted = free and self._act_unprompted(now)
             case _:
@@ -177,7 +187,7 @@ class Conversation:
         self._outcomes += self._pacer.warnings(math.inf if self.over else now)
         if acted:
             self._settle(status)
-        if self._idle.expired(now) and not self._input.ending:
+        if self._idle.expired(now, self._tools_running) and not self._input.ending:
             self._emit(TurnEvent(kind="user_idle", turn_id=self._turn_id, at_ms=self.now_ms, reason="idle_ms"))
         return acted
 
@@ -209,8 +219,12 @@ class Conversation:
         """With no input to take, there may still be a pause to speak in, a reply to run on for, or an end."""
         machine = self._machine
         if self._deferred_is_due:
-            for say in self._deferred.release(machine.now_ms):
+            for say in self._deferred.release():
                 self._say(say)
+            if self._deferred.apology:
+                self._deferred.apology, begins = False, self._script.utterance is None
+                if self._failures.answer_failed(machine.options):
+                    machine.say(begins)
             if self._deferred.wants_reply and not machine.owes_speech:
                 self._deferred.wants_reply, self._settings = False, None
                 machine.respond()
@@ -230,50 +244,23 @@ class Conversation:
 
     def stepped(self, output: Output, status: Status, trace: FrameTrace) -> None:
         machine, self._pending, self._opening = self._machine, None, False
-        self._script.stepped()
+        script, busy = self._script, status.recovering or self._tools_running
+        script.stepped(excused=busy)
         if output.error:
             self._emit(output.error)
-        machine.spoke(output.has_word or output.level > AUDIBLE, output.text, output.finished, status.recovering)
+            if self._is_cascade:
+                self._failures.count()
+        waits = machine.state is State.STARTING and script.awaits_answer
+        if waits and not self._setup.answers_time_out and self._failures.check_wait(machine.options):
+            machine.give_up("A backend failed.")
+        excused = busy or waits or (machine.state is State.STARTING and script.progress.synthesising)
+        machine.spoke(output.has_word or output.level > AUDIBLE, output.text, output.finished, excused)
         self._settle(status)
-        self._playback.frame(output, machine.gain, self._times.index, machine.now_ms, trace)
+        self._playback.frame(output, machine.gain, self._hearing.times.index, machine.now_ms, trace)
         machine.check_agent_done(output.finished, self._playback.unheard_ms)
         self._settle(status)
 
     # Frames
-
-    def _hear(self, frame: Frame) -> None:
-        loudness = level(frame.pcm)
-        if frame.index is not None:
-            frame.speech_ms = self._playback.echo.hear(frame.pcm, loudness, frame.speech_ms)
-        if self._machine.capabilities.voices and not self._caller.hear(loudness, frame.speech_ms, self._machine.state):
-            frame.speech_ms = 0
-        self._pass_time(frame)
-        voice = self._machine.voice
-        self._user.hear(frame, self._frames_since(voice.onset_ms) if voice.length_ms else 0)
-        if not frame.skip:
-            self._route(frame)
-
-    def _keep_for_commit(self, frame: Frame) -> None:
-        self._user.keep_uncommitted(frame)
-        if not self._machine.agent_has_floor:
-            self._machine.begin_user_turn(self._machine.now_ms)
-            self._pass_time(frame)
-        else:
-            self._note(frame)
-
-    def _pass_time(self, frame: Frame) -> None:
-        self._pacer.take(frame)
-        self._machine.hear(frame.speech_ms, self._pacer.position * FRAME_MS)
-        self._note(frame)
-
-    def _note(self, frame: Frame) -> None:
-        if frame.index is not None:
-            self._times.add(frame.index, self._machine.now_ms)
-            if self._setup.recorded and (frame.speech_ms or not frame.skip):
-                self._emit(CallerFrame(frame.pcm, self._machine.now_ms - FRAME_MS))
-
-    def _frames_since(self, at_ms: int) -> int:
-        return frames_in(self._machine.now_ms - at_ms)
 
     def _route(self, frame: Frame) -> None:
         """While the agent has the floor, a frame gets a step. In the user's turn it is prefilled, which is cheaper."""
@@ -289,6 +276,8 @@ class Conversation:
 
     def _obey(self, command: Command, now: float) -> None:
         machine = self._machine
+        if isinstance(command, commands.Say | commands.AnswerText):
+            self._private.script_grew()
         match command:
             case commands.SendText():
                 self._type(command)
@@ -307,6 +296,9 @@ class Conversation:
             case commands.Interrupt():
                 machine.interrupt()
                 self._deferred.drop_unfinished()
+            case commands.BeginPrivate() | commands.EndPrivate():
+                self._private.obey(command, machine.now_ms)
+                machine.private = self._user.hidden = self._private.hides_user
             case commands.Say() if not self._deferred.must_wait(command):
                 self._say(command)
             case commands.Say():
@@ -314,7 +306,8 @@ class Conversation:
                     message = f"At most {MAX_TEXT_CHARS} characters can wait for a pause."
                     self._emit(ErrorEvent(code="say_too_long", message=message))
             case commands.SayAtPause(text):
-                self._deferred.set_aside(text if machine.state not in USER_HAS_TURN else "", machine.now_ms)
+                self._deferred.apology |= text is None
+                self._deferred.add_results(text or "")
             case commands.RespondAtPause():
                 self._deferred.wants_reply = True
             case commands.AnswerText():
@@ -346,7 +339,7 @@ class Conversation:
 
     def _type(self, typed: commands.SendText) -> None:
         machine = self._machine
-        if machine.options.auto_respond and not self._chat_replies and not machine.options.tools:
+        if machine.auto_responds and not self._chat_replies and not machine.options.tools:
             message = "A speech model cannot read text. Use a chat model, or turn auto_respond off and answer with say."
             return self._emit(ErrorEvent(code="text_unsupported", message=message))
         if machine.agent_has_floor and machine.options.barge_in:
@@ -368,6 +361,8 @@ class Conversation:
 
     def _answer(self, answer: commands.AnswerText) -> None:
         was_open = self._script.awaits_answer
+        if answer.failed and self._script.awaits(answer) and self._failures.answer_failed(self._machine.options):
+            return
         self._script.answer(answer)
         is_empty = was_open and not (self._script.saying or answer.text.strip())
         if not is_empty or self._machine.state is not State.STARTING:
@@ -375,7 +370,7 @@ class Conversation:
         if answer.withdrawn:
             self._machine.interrupt()
         else:
-            self._machine.give_up("The answerer had nothing to say.")
+            self._machine.give_up("A backend failed." if answer.failed else answer.why_empty)
 
     def _end(self) -> None:
         self._input.ending = True
@@ -409,9 +404,15 @@ class Conversation:
             self._awaited.reply_is_over()
 
     def _boundary(self, event: TurnEvent, status: Status) -> None:
-        event = dataclasses.replace(event, _input_ms=self._times.input_ms(event.at_ms, event.kind == "user_ended"))
+        event = dataclasses.replace(
+            event, _input_ms=self._hearing.times.input_ms(event.at_ms, event.kind == "user_ended")
+        )
         self._turn_id = max(self._turn_id, event.turn_id)
         self._idle.reset()
+        if event.kind == "user_ended":
+            self._user.end_turn()
+        self._private.boundary(event, more_to_say=bool(self._deferred))
+        self._machine.private = self._user.hidden = self._private.hides_user
         if event.kind == "user_ended" and (typed := self._typed):
             said = TranscriptEvent(text=typed.text, role="user", turn_id=event.turn_id, final=True)
             self._emit(typed if self._setup.transcribed else said)
@@ -421,12 +422,10 @@ class Conversation:
         self._emit(event)
         self._playback.boundary(event, status.undelivered_frames)
         if event.kind == "user_started":
-            self._user.begin_turn(self._frames_since(event.at_ms))
-            self._deferred.set_aside("", 0)
+            self._user.begin_turn(self._hearing.frames_since(event.at_ms))
         elif event.kind == "agent_ended":
             self._awaited.reply_is_over()
-        elif event.kind == "user_ended":
-            self._user.end_turn()
+            self._failures.reply_was_spoken()
 
     def _notice(self, notice: Notice) -> None:
         machine, options = self._machine, self._machine.options
@@ -439,18 +438,20 @@ class Conversation:
             case Notice.USER_SPEAKING if self._chat_replies:  # and so is one begun at their last pause
                 self._emit(ReplyCancelled())
             case Notice.USER_PAUSED if self._chat_replies:
-                self._emit(UserPaused(options.prompt, options.auto_respond and not self._script.utterance))
+                self._emit(UserPaused(options.prompt, machine.auto_responds and not self._script.utterance))
             case Notice.CLASSIFY_PAUSE:
                 self._emit(ClassifyPause(machine.verdicts.number))
             case Notice.CLASSIFY_OVERLAP:
-                frames = self._user.overheard(self._frames_since(machine.voice.onset_ms))
+                frames = self._user.overheard(self._hearing.frames_since(machine.voice.onset_ms))
                 self._emit(ClassifyOverlap(machine.verdicts.number, frames, machine.voice.paused))
             case Notice.REPLY_WANTED:
+                self._failures.reply_began()
                 self._between_replies()
                 self._deferred.wants_reply &= self._script.utterance is not None
                 self._emit(ReplyRequested(machine.requested))
                 settings, self._settings = self._settings if machine.requested else None, None
                 if self._chat_replies and not self._script.utterance:
+                    self._deferred.results = ""  # the chat model is about to give them afresh
                     self._script.expect_answer(machine.replies)
                     self._emit(ReplyWanted(machine.replies, options.prompt, machine.requested, settings))
 

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from duplex.commands import AnswerText, Clear, Command, Commit, End, Interrupt, Verdict
+from duplex.commands import AnswerText, Clear, Command, Commit, End, EndPrivate, Interrupt, Verdict
 from duplex.frames import SILENT_FRAME
 from duplex.streaming.pacing import Frame, Pacer
 from duplex.turns.machine import TurnMachine
@@ -12,7 +12,7 @@ from duplex.turns.script import Script
 from duplex.turns.table import State
 
 Item = Frame | Command
-IN_THE_AUDIO = (Frame, Commit, Clear, End)  # these have a place on the timeline; the other commands mean "now"
+IN_THE_AUDIO = (Frame, Commit, Clear, End, EndPrivate)  # these have a place on the timeline. The rest mean "now"
 
 
 @dataclass(frozen=True)

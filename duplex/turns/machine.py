@@ -39,6 +39,7 @@ class TurnMachine:
         self.verdicts = Verdicts(self.voice)
         self.replies = 0  # times that the agent has been asked to speak
         self.requested = False  # the app asked for the reply that is wanted
+        self.private = False  # the user's turn is, so no reply follows from it
         self._script, self._silence_ms = script, silence_ms
         self._outcomes: list[TurnEvent | WarningEvent | Notice] = []
         self._user_turn = self._agent_turn = 0  # the latest of each; ids count from 1 and are never shared
@@ -62,6 +63,10 @@ class TurnMachine:
     @property
     def takes_turns(self) -> bool:
         return self.options.mode == "turn"
+
+    @property
+    def auto_responds(self) -> bool:
+        return self.options.auto_respond and not self.private
 
     @property
     def agent_has_floor(self) -> bool:
@@ -97,7 +102,8 @@ class TurnMachine:
     @property
     def reply_frames(self) -> int:
         """The most steps that the reply now wanted can take."""
-        return frames_in(SCRIPT_WAIT_MS + (self._limit_ms or (ENDLESS if self._scripted else MAX_TURN_MS))) + 1
+        limit_ms = self._limit_ms or (ENDLESS if self._scripted else MAX_TURN_MS)
+        return frames_in(SCRIPT_WAIT_MS + (ENDLESS if self._script.is_answer else limit_ms)) + 1
 
     @property
     def held(self) -> bool:
@@ -212,7 +218,7 @@ class TurnMachine:
 
     def _end_user_turn(self, reason: str, answer: bool) -> None:
         self._hold_ms = 0
-        self._wants_reply |= answer and self.takes_turns and self.options.auto_respond
+        self._wants_reply |= answer and self.takes_turns and self.auto_responds
         self._fire(Trigger.START if self.state is State.USER and self._wants_reply else Trigger.USER_DONE, reason)
 
     # The agent's side
@@ -244,14 +250,14 @@ class TurnMachine:
         else:
             self._stop_agent(cut_off=True)
 
-    def spoke(self, voiced: bool, text: str, finished: bool, recovering: bool) -> None:
+    def spoke(self, voiced: bool, text: str, finished: bool, excused: bool) -> None:
         """A step's output: whether it had a word or a sound, and whether the model says that it is done.
 
-        Time spent `recovering`, while a process is replaced, does not count against the agent.
+        Time for which it is `excused`, as when a tool is running, does not count against the agent.
         """
         self._kick = False
         self._asked = is_question(text) if text.strip() else self._asked
-        if (self._yielding or not self.held) and not recovering:
+        if (self._yielding or not self.held) and not excused:
             self._agent_ms += FRAME_MS
         if self.held:
             return

@@ -7,7 +7,7 @@ from duplex.commands import AnswerText, Say
 from duplex.events import ErrorEvent, ReplyCancelled, SayCancelled
 from duplex.frames import FRAME_MS
 from duplex.options import MAX_TEXT_CHARS
-from duplex.turns.values import Outcome, Progress, Speak, StopSpeaking
+from duplex.turns.values import Apologise, Outcome, Progress, Speak, StopSpeaking
 
 
 @dataclass
@@ -69,14 +69,25 @@ class Script:
     def expect_answer(self, reply: int) -> None:
         self.utterance = Utterance(reply, is_answer=True)
 
+    def awaits(self, answer: AnswerText) -> bool:
+        return self.utterance is not None and self.awaits_answer and self.utterance.id == answer.reply
+
     def answer(self, answer: AnswerText) -> None:
-        if self.utterance and self.awaits_answer and self.utterance.id == answer.reply:
+        if self.utterance and self.awaits(answer):
             self.utterance.final = answer.final
             self._speak(answer.text, answer.final)
 
-    def stepped(self) -> None:
+    def apologise(self) -> None:
+        """After whatever has been said of an answer, or by itself."""
+        self.utterance = self.utterance or Utterance(None, is_answer=False)
+        self.utterance.final = True
+        self.progress = Progress(self.progress.to_say + 1, needs_text=True, synthesising=True)
+        self._emit(Apologise())
+
+    def stepped(self, excused: bool) -> None:
+        """While it is `excused`, a wait for text does not count."""
         if utterance := self.utterance:
-            utterance.waited_ms = utterance.waited_ms + FRAME_MS if self.needs_text else 0
+            utterance.waited_ms = utterance.waited_ms + FRAME_MS if self.needs_text and not excused else 0
             utterance.tail_ms = 0 if self.saying else utterance.tail_ms + FRAME_MS
 
     def stop(self) -> None:

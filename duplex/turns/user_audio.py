@@ -16,6 +16,7 @@ class UserAudio:
     def __init__(self, emit: Callable[[Outcome], None], encoded: bool, transcribed: bool) -> None:
         self.uncommitted: deque[Frame] = deque()  # push-to-talk: kept from the model, so that `clear` costs nothing
         self.to_encode = 0  # frames that the model has been given, and has not encoded yet
+        self.hidden = False  # from the model and the recording, because it is private
         self._emit, self._encoded, self._transcribed = emit, encoded, transcribed
         self._preroll: deque[Frame] = deque()  # the latest frames outside the user's turns
         self._waiting: deque[Pcm] = deque()
@@ -95,6 +96,6 @@ class UserAudio:
             self._emit(UserFrame(frame.pcm, frame.speech_ms))
 
     def _queue(self, frame: Frame) -> None:
-        if self._encoded and not frame.skip:
+        if self._encoded and not (frame.skip or self.hidden):
             self._waiting.append(frame.pcm)
             self._turn_frames += 1

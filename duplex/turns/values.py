@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from duplex.commands import Anticipate as Anticipate
+from duplex.errors import DuplexError
 from duplex.events import AgentEvent, CallerFrame, ClientEvent
 from duplex.frames import Pcm
 from duplex.models.base import Directive
@@ -31,6 +32,7 @@ class Setup(NamedTuple):
     transcribed: bool = False
     has_chat_model: bool = False  # it answers in `turn` mode, and in `duplex` mode only calls tools
     recorded: bool = False
+    answers_time_out: bool = False  # its chat model is on servers, whose own limits and retries end a wait
     paced: bool = False  # its transport plays the audio, and reports how far it has got with `Playing`
 
 
@@ -72,6 +74,11 @@ class Speak:
 
 
 @dataclass(frozen=True)
+class Apologise:
+    """End the script with the call's apology."""
+
+
+@dataclass(frozen=True)
 class StopSpeaking:
     pass
 
@@ -102,5 +109,5 @@ class SetSpeech:
     options: SessionOptions
 
 
-ModelOp = Speak | StopSpeaking | Anticipate | Encode | Forget | SetPersona | SetSpeech
-Outcome = ClientEvent | AgentEvent | CallerFrame | ReplyRequested | ModelOp
+ModelOp = Speak | Apologise | StopSpeaking | Anticipate | Encode | Forget | SetPersona | SetSpeech
+Outcome = ClientEvent | AgentEvent | CallerFrame | ReplyRequested | ModelOp | DuplexError  # which ends the call

@@ -8,7 +8,6 @@ from duplex.options import MAX_TEXT_CHARS
 from duplex.turns.machine import TurnMachine
 from duplex.turns.table import State
 
-ASIDE_WAIT_MS = 20_000
 MAX_AWAITED_MS = 60_000  # for a `duplex` model to begin and end a reply of its own
 
 
@@ -20,10 +19,11 @@ class Deferred:
         self._says: list[Say] = []
         self._under_way = False  # a streamed `say` has had its pause, so the rest of it need not wait
         self._discarding = False  # the rest of a streamed `say` that was dropped
-        self._aside: tuple[str, int] | None = None  # a chat model's text, and when it goes stale
+        self.results = ""  # the chat model's words about what its tools found
+        self.apology = False
 
     def __bool__(self) -> bool:
-        return bool(self._says or self._aside or self.wants_reply)
+        return bool(self._says or self.results or self.apology or self.wants_reply)
 
     def must_wait(self, say: Say) -> bool:
         if say.when == "pause" and self._under_way:
@@ -48,13 +48,13 @@ class Deferred:
             self._says.pop()
             self._discarding = True
 
-    def set_aside(self, text: str, now_ms: int) -> None:
-        self._aside = (text, now_ms + ASIDE_WAIT_MS) if text.strip() else None
+    def add_results(self, text: str) -> None:
+        self.results = f"{self.results} {text}".strip()[-MAX_TEXT_CHARS // 2 :]
 
-    def release(self, now_ms: int) -> list[Say]:
-        says, aside, self._says, self._aside = self._says, self._aside, [], None
+    def release(self) -> list[Say]:
+        says, results, self._says, self.results = self._says, self.results, [], ""
         self._under_way |= bool(says) and not says[-1].final
-        return [Say(aside[0]), *says] if aside and now_ms <= aside[1] else says
+        return [Say(results), *says] if results else says
 
 
 class AwaitedReply:
@@ -81,7 +81,7 @@ class AwaitedReply:
         """Without `auto_respond` it never is, since the app may yet `say` something."""
         machine = self._machine
         if self._nobodys_turn:
-            return bool(self._until_ms) and machine.options.auto_respond
+            return bool(self._until_ms) and machine.auto_responds
         return 0 < self._until_ms <= machine.now_ms and not machine.owes_speech
 
     @property
@@ -105,10 +105,10 @@ class IdleTimer:
     def reset(self) -> None:
         self._since = math.inf
 
-    def expired(self, now: float) -> bool:
+    def expired(self, now: float, tools_running: bool) -> bool:
         """True once for each `idle_ms` of nobody's turn."""
         machine, idle_ms = self._machine, self._machine.options.idle_ms
-        if not idle_ms or machine.state is not State.IDLE:
+        if not idle_ms or tools_running or machine.state is not State.IDLE:
             self.reset()
             return False
         now = now if machine.options.realtime else machine.now_ms / 1000

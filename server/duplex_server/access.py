@@ -2,16 +2,18 @@
 
 import hmac
 import ipaddress
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
 
 from duplex.errors import DuplexError
 from duplex_server import client_secrets
+from duplex_server.gateway import Caller
 from duplex_server.settings import Settings
 
 REALTIME_PATHS = ("/v1/realtime", "/v1/realtime/calls")
+PROXY_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via", "cf-connecting-ip", "true-client-ip")
 
 
 def is_loopback(host: str | None) -> bool:
@@ -31,19 +33,38 @@ def check_key(connection: HTTPConnection, settings: Settings) -> str:
     return matches[0] if matches else ""
 
 
-def check_caller(connection: HTTPConnection, settings: Settings) -> dict[str, Any]:
-    """A call opens with a key or a client secret. Returns the Realtime session that the secret was made with."""
-    secret = next((given for given in _offered(connection) if given.startswith(b"ek_")), b"")
-    session = client_secrets.unseal(secret, settings.api_keys or [""])
-    if session is None:
+def is_local(connection: HTTPConnection) -> bool:
+    """Straight from this machine. A proxy on it connects from loopback too, on behalf of anyone."""
+    proxied = any(name.startswith(PROXY_HEADERS) for name in connection.headers)
+    return connection.client is not None and is_loopback(connection.client.host) and not proxied
+
+
+def is_trusted(connection: HTTPConnection, settings: Settings) -> bool:
+    """For a connection that has passed `check_key`."""
+    return bool(settings.api_keys) or is_local(connection)
+
+
+class Admitted(NamedTuple):
+    caller: Caller
+    granted: dict[str, Any]  # the Realtime session that its secret's maker set
+    asked: dict[str, Any]  # likewise, where anyone could have made the secret
+
+
+def check_caller(connection: HTTPConnection, settings: Settings) -> Admitted:
+    """A call opens with a key or a client secret."""
+    offered = next((given for given in _offered(connection) if given.startswith(b"ek_")), b"")
+    if (secret := client_secrets.unseal(offered, settings.api_keys or [""])) is None:
         try:
             check_key(connection, settings)
         except DuplexError as error:
             unknown = DuplexError("unauthorized", "This client secret was not made with any of this server's keys.")
-            raise unknown if secret else error from None
-    elif session.keys() - {"type", "model"} and not connection.scope["path"].endswith(REALTIME_PATHS):
+            raise unknown if offered else error from None
+        return Admitted(Caller(is_trusted(connection, settings)), {}, {})
+    if secret.session.keys() - {"type", "model"} and not connection.scope["path"].endswith(REALTIME_PATHS):
         raise DuplexError("unauthorized", "This client secret has a Realtime session, so it opens only Realtime calls.")
-    return session or {}
+    if is_trusted(connection, settings):
+        return Admitted(Caller(identity=secret.identity), secret.session, {})
+    return Admitted(Caller(), {}, secret.session)
 
 
 def _offered(connection: HTTPConnection) -> list[bytes]:

@@ -12,13 +12,14 @@ from typing import Any, Self
 
 from duplex.commands import End, HangUp, WireCommand
 from duplex.errors import DuplexError
-from duplex.events import AudioEvent, ClientEvent
+from duplex.events import AudioEvent, ClientEvent, ToolEvent, ToolStarted
 from duplex.frames import Pcm
 from duplex.options import check_session_options
 from duplex.runtime.handle import CallHandle
 from duplex.session import DuplexSession
 from duplex.streaming.buffers import PATIENT_EVENTS, Outbox
 from duplex.streaming.link import Link
+from duplex.system.failures import log_failure
 from duplex.tools import being_cancelled, build_schemas
 
 ANSWER_WITHIN_S = 30.0
@@ -62,13 +63,24 @@ class AgentLink(Link):
     def __init__(self, call: CallHandle) -> None:
         super().__init__(Outbox(PATIENT_EVENTS, live=False))
         self.id, self.call = call.id, call
+        self._tools_running, self._call_is_over = 0, False
         call.outbox.observers.append(self._take)
+
+    def call_ended(self) -> None:
+        """Its events end once each tool that has started has had its own."""
+        self._call_is_over = True
+        if not self._tools_running:
+            self.outbox.close()
 
     def _take(self, event: ClientEvent) -> None:
         if not isinstance(event, AudioEvent):
             if self.outbox.full:  # logic that does not read must not stop the call
                 self.outbox.take()
             self.outbox.put(event)
+        if isinstance(event, ToolStarted | ToolEvent):
+            self._tools_running += 1 if isinstance(event, ToolStarted) else -1
+            if self._call_is_over:
+                self.call_ended()
 
     async def open(self) -> None:
         """The server has opened the call."""
@@ -102,10 +114,13 @@ class IncomingCall:
         call_id: str,
         protocol: str,
         options: Mapping[str, Any],
+        trusted: bool,
+        identity: Mapping[str, str],
         fixed: tuple[str, ...] = (),
         transfer: Transfer | None = None,
     ) -> None:
         self.id, self.protocol = call_id, protocol
+        self.trusted, self.identity = trusted, dict(identity)
         self.options = dict(options)  # what the caller asked for
         self.metadata: dict[str, str] = dict(options.get("metadata", {}))
         self._fixed = (*CALLERS_OWN, *fixed)
@@ -180,10 +195,10 @@ class AgentRun:
                     raise
             if call._link:  # an exception may have taken it out of the block, past the hang-up
                 await call._link.say_goodbye()
-        except (Exception, asyncio.CancelledError) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and being_cancelled():
                 raise
-            log.exception("The agent failed in session %s", call.id)
+            log_failure("The agent failed in session %s", call.id)
             outcome = DuplexError("agent_failed", f"The agent for session {call.id} failed. The server's log says why.")
             if call._link:
                 call._link.call.end(outcome)
@@ -224,7 +239,13 @@ class AgentRun:
                 error if isinstance(error, DuplexError) else DuplexError("session_closed", "The caller hung up.")
             )
         if call._link:
-            call._link.outbox.close()
+            call._link.call_ended()
         if task and not task.done():
-            timer = asyncio.get_running_loop().call_later(CLEAN_UP_S, task.cancel)
-            task.add_done_callback(lambda task: timer.cancel())
+            limit = asyncio.create_task(self._cancel_when_overdue(task))
+            task.add_done_callback(lambda task: limit.cancel())
+
+    async def _cancel_when_overdue(self, task: asyncio.Task[None]) -> None:
+        if link := self._call._link:
+            await link.outbox.changed.wait_until(lambda: link.outbox.closed)
+        await asyncio.sleep(CLEAN_UP_S)
+        task.cancel()

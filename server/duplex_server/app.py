@@ -18,6 +18,7 @@ from starlette.websockets import WebSocket
 
 from duplex import DuplexError, Engine
 from duplex.streaming.twilio import PATH as TWILIO_PATH
+from duplex.system.threads import is_out_of_threads
 from duplex_server.access import check_key
 from duplex_server.agents import AgentFunction
 from duplex_server.gateway import Gateway
@@ -61,6 +62,7 @@ def create_app(gateway: Gateway, lifespan: Any = None) -> Starlette:
         info, now = runtime.info, runtime.worker.snapshot()
         steps = list(now.core.stats.recent_steps)
         failed = runtime.thread.failure or any(each.essential and each.hopeless for each in runtime.health)
+        failed = failed or is_out_of_threads()
         body = {
             "status": "failed" if failed else "ok",
             "recovering": [each.role for each in runtime.health if each.recovering],

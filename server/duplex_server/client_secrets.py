@@ -10,8 +10,8 @@ import hashlib
 import json
 import time
 import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 
@@ -21,6 +21,11 @@ PREFIX = "ek_1"  # OpenAI's browser SDK takes nothing but "ek_". The digit is th
 MAX_CHARACTERS = 7000  # it travels in a header, and proxies commonly stop at 8 KiB
 
 
+class Secret(NamedTuple):
+    session: dict[str, Any]
+    identity: Mapping[str, str] = {}
+
+
 @functools.cache
 def cipher(key: str) -> Fernet:
     """Slow on purpose, since whoever holds a secret can test guesses at the key."""
@@ -28,8 +33,8 @@ def cipher(key: str) -> Fernet:
     return Fernet(base64.urlsafe_b64encode(derived))
 
 
-def seal(key: str, expires_at: int, session: dict[str, Any]) -> str:
-    token = cipher(key).encrypt(zlib.compress(json.dumps([expires_at, session]).encode()))
+def seal(key: str, expires_at: int, secret: Secret) -> str:
+    token = cipher(key).encrypt(zlib.compress(json.dumps([expires_at, *secret]).encode()))
     if len(token) > MAX_CHARACTERS:
         raise DuplexError(
             "too_large",
@@ -39,17 +44,17 @@ def seal(key: str, expires_at: int, session: dict[str, Any]) -> str:
     return PREFIX + token.decode().rstrip("=")  # a WebSocket's subprotocol cannot hold "="
 
 
-def unseal(secret: bytes, keys: Sequence[str]) -> dict[str, Any] | None:
-    """The secret's session, or None if none of these keys made it. Raises if it has expired."""
+def unseal(secret: bytes, keys: Sequence[str]) -> Secret | None:
+    """None if none of these keys made it. Raises if it has expired."""
     if not secret.startswith(PREFIX.encode()) or len(token := secret[len(PREFIX) :]) > MAX_CHARACTERS:
         return None
     try:
         packed = MultiFernet(map(cipher, keys)).decrypt(token + b"=" * (-len(token) % 4))
         # A server with no key opens what anyone has sealed, so even this is a caller's input.
-        expires_at, session = json.loads(zlib.decompressobj().decompress(packed, 2**18))
-        expired, session = time.time() >= expires_at, dict(session)
+        expires_at, *parts = json.loads(zlib.decompressobj().decompress(packed, 2**18))
+        expired, opened = time.time() >= expires_at, Secret(*map(dict, parts))
     except (InvalidToken, zlib.error, ValueError, TypeError, RecursionError):
         return None
     if expired:
         raise DuplexError("secret_expired", "This client secret has expired. Ask your server for a new one.")
-    return dict(session)
+    return opened

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import math
 import time
 from collections.abc import AsyncIterator
@@ -17,6 +16,7 @@ from duplex.frames import Pcm
 from duplex.options import SessionOptions
 from duplex.runtime.handle import CallHandle
 from duplex.streaming.playout import Playout, PlayoutQueue
+from duplex.system.failures import log_failure
 from duplex.system.share import metered, pause
 from duplex_server.gateway import HungUp, server_stopping
 from duplex_server.protocols.base import Actions, LoadChatModel, Message, Protocol
@@ -25,9 +25,8 @@ from duplex_server.transports.base import FLUSH_S, Transport, first_to_finish
 
 MAX_OUTGOING = 64  # messages. Beyond this, whatever adds more waits for the caller to read
 MAX_AHEAD_MS = 5000  # of paced audio that waits to be played. Then input that was sent ahead of time waits too
+LONG_MESSAGE_BYTES = 8192
 POLL_S = 0.25
-
-log = logging.getLogger("duplex")
 
 
 async def run_call(transport: Transport, protocol: Protocol) -> None:
@@ -51,7 +50,7 @@ async def farewell(transport: Transport, protocol: Protocol) -> AsyncIterator[No
     except DuplexError as failure:
         error = None if failure.code == "transferred" else failure
     except Exception:
-        log.exception("A connection failed")
+        log_failure("A connection failed")
         error = DuplexError("internal_error", "The server's log says why.")
     protocol.end(error)
     last = list(protocol.outgoing)
@@ -75,7 +74,8 @@ class Driver:
             await transport.open()
             await self.start()
             assert protocol.request
-            async with self._reading() as reading, self._gateway.call(protocol.request, self._choose_playout) as call:
+            answering = self._gateway.call(protocol.caller, protocol.request, self._choose_playout)
+            async with self._reading() as reading, answering as call:
                 protocol.call = self._call = call
                 await self._perform(protocol.configure())
                 await transport.connect(call)
@@ -142,7 +142,7 @@ class Driver:
             data, message = await self._transport.receive(), None
             try:
                 message = await self._parse(data)
-                await self._perform(protocol.receive(message))
+                await self._perform(protocol.receive(message), is_long=len(data) > LONG_MESSAGE_BYTES)
             except DuplexError as error:
                 if not (self._began.is_set() and self._call.closed):  # otherwise its events have the last word
                     await self._perform(protocol.refuse(error, message))
@@ -153,8 +153,8 @@ class Driver:
     async def _parse(self, data: str | bytes) -> Message:
         return await read_json(data, self._protocol.tag) if self._protocol.is_json(data) else data
 
-    async def _perform(self, actions: Actions | None) -> None:
-        """Run one of the protocol's handlers to its end."""
+    async def _perform(self, actions: Actions | None, is_long: bool = False) -> None:
+        """Run one of the protocol's handlers to its end. Other calls get turns between a long message's pieces."""
         if actions is None:
             return
         try:
@@ -162,12 +162,12 @@ class Driver:
             while True:
                 try:
                     outcome = await self._do(action)
+                    if is_long:
+                        await pause()
                 except DuplexError as error:
                     action = actions.throw(error)
                 else:
                     action = actions.send(outcome)
-                if isinstance(action, np.ndarray):  # a long message's audio comes in pieces
-                    await pause()
         except StopIteration:
             return
 
@@ -207,7 +207,8 @@ class Driver:
             if playout and isinstance(event, AudioEvent) and playout.is_surplus(event):
                 continue
             if playout and (reached := playout.take(event)) is not None:
-                protocol.commands += reached
+                for played in reached:  # our own count, so the caller's rights do not come into it
+                    self._call.instruct(played)
                 protocol.cut_off(reached)
             protocol.take_event(event)
             if self._barrier and event is self._barrier[0]:

@@ -6,18 +6,21 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from duplex import DuplexError, Engine
+from duplex.commands import ResponseSettings
 from duplex.engine import runtime_of
 from duplex.models.base import ModelInfo
 from duplex.options import SessionOptions
 from duplex.runtime.handle import CallHandle
 from duplex.runtime.mailbox import new_call_id
+from duplex.runtime.rights import Rights
 from duplex.scheduler.admission import RETRY_AFTER_S, Room, tightest
 from duplex.streaming.buffers import INBOX_ITEMS
 from duplex.streaming.resample import import_av
+from duplex.streaming.twilio import without_phone_fields
 from duplex.system.share import Shares
 from duplex_server.agents import AgentFunction, AgentRun, IncomingCall, Transfer, load_agent
 from duplex_server.settings import Settings
@@ -31,15 +34,24 @@ class HungUp(Exception):
     """The caller has gone."""
 
 
+class Caller(NamedTuple):
+    """Who is calling, as far as their route could tell."""
+
+    trusted: bool = False
+    identity: Mapping[str, str] = {}  # what a secret's maker or a signed webhook says of them
+
+
 class CallRequest(NamedTuple):
     """What a protocol asks for."""
 
     protocol: str  # as an agent knows it
     route: str
-    options: dict[str, Any]  # checked
+    options: dict[str, Any]  # the caller's, checked
     fixed: tuple[str, ...] = ()  # options that the protocol depends on, so an agent may not change them
     transfer: Transfer | None = None
     max_items: int = INBOX_ITEMS
+    granted: Mapping[str, Any] = {}  # options from the route itself, a secret's maker or a signed webhook
+    settings: ResponseSettings = ResponseSettings()  # likewise
 
 
 class Gateway:
@@ -92,9 +104,8 @@ class Gateway:
         if self.draining:
             return Room(1, server_stopping())
         options = {"transcribe": self.transcribes} if options is None else options
-        return tightest(
-            self._connection_room(), self.runtime.room(SessionOptions(**options).resolved(self.info.modes[0]))
-        )
+        engine = self.runtime.room(SessionOptions(**options).resolved(self.info.modes[0]))
+        return tightest(self._connection_room(), engine)
 
     def _connection_room(self, spare: int = 0) -> Room:
         limit = self.settings.max_connections
@@ -124,17 +135,33 @@ class Gateway:
 
     @contextlib.asynccontextmanager
     async def call(
-        self, request: CallRequest, choose_playout: Callable[[SessionOptions], bool]
+        self, caller: Caller, request: CallRequest, choose_playout: Callable[[SessionOptions], bool]
     ) -> AsyncIterator[CallHandle]:
         """An open call. It is `away` to begin with, so that a greeting waits until there is someone to hear it."""
         if self.draining:
             raise server_stopping()
-        incoming = IncomingCall(new_call_id(), request.protocol, request.options, request.fixed, request.transfer)
+        asked, granted, forged = dict(request.options), dict(request.granted), set[str]()
+        if not caller.trusted and "metadata" in asked:
+            asked["metadata"] = without_phone_fields(claimed := asked["metadata"])
+            forged = {f"metadata.{name}" for name in claimed.keys() - asked["metadata"].keys()}
+        if asked.get("transcribe") and self.transcribes:  # it asks only to be sent what is made anyway
+            granted["transcribe"] = True
+        incoming = IncomingCall(
+            new_call_id(),
+            request.protocol,
+            asked | granted,
+            caller.trusted,
+            caller.identity,
+            request.fixed,
+            request.transfer,
+        )
         async with AgentRun(self.agent, incoming, self.agents) as agent:
-            chosen = await agent.options()
+            chosen = granted | await agent.options()
+            rights = Rights(caller.trusted, self.agent is not None, chosen, request.settings)
+            allowed, overruled = rights.permit_options(asked, self.runtime.resolve(chosen))
             limits = {"max_events": MAX_EVENTS, "max_items": request.max_items}
-            call = CallHandle(self.runtime, request.options | chosen, call_id=incoming.id, locked=chosen, **limits)
-            call.warn_of_overruled(request.options)
+            call = CallHandle(self.runtime, chosen | allowed, call_id=incoming.id, rights=rights, **limits)
+            call.warn_of_overruled(overruled | forged)
             call.set_away(True)
             agent.attach(call)
             async with contextlib.AsyncExitStack() as stack:

@@ -27,6 +27,19 @@ class EngineCollector(Collector):
         yield _labelled(up, {each.role: not each.recovering for each in processes})
         restarts = CounterMetricFamily("duplex_process_restarts", "Child processes replaced", labels=["role"])
         yield _labelled(restarts, {each.role: each.restarts for each in processes})
+        servers = {
+            (kind, str(at)): each for kind, of in self._gateway.runtime.servers.items() for at, each in enumerate(of)
+        }
+        up = GaugeMetricFamily("duplex_server_up", "0 while a backend's server is down", labels=["backend", "server"])
+        for labels, server in servers.items():
+            up.add_metric(labels, not server.is_down)
+        yield up
+        failures = CounterMetricFamily("duplex_server_failures", "Requests that failed", labels=["backend", "server"])
+        for labels, server in servers.items():
+            failures.add_metric(labels, server.failures)
+        yield failures
+        failed = CounterMetricFamily("duplex_backend_failures", "Failures that reached a call", labels=["backend"])
+        yield _labelled(failed, self._gateway.runtime.failures)
         yield _labelled(GaugeMetricFamily("duplex_pages_used", "Cache pages in use", labels=["place"]), core.pages_used)
         yield _labelled(GaugeMetricFamily("duplex_pages", "Cache pages in all", labels=["place"]), core.pages)
 

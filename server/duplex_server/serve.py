@@ -74,15 +74,14 @@ class Server(uvicorn.Server):
         self._stop_at = time.monotonic() + (self.gateway.settings.grace_s if patient else 0)
 
     async def on_tick(self, counter: int) -> bool:
-        gateway, now = self.gateway, time.monotonic()
-        gateway.runtime.thread.loop_cpu_seconds = (
-            time.thread_time()
-        )  # admission counts this thread's time as the calls'
+        gateway, runtime, now = self.gateway, self.gateway.runtime, time.monotonic()
+        runtime.thread.loop_cpu_seconds = time.thread_time()  # admission counts this thread's time as the calls'
         if now >= self._stop_at:
-            gateway.runtime.thread.fail(DuplexError("server_stopping", "The server is shutting down.", retry_after=1))
-        drained = gateway.draining and (
-            not (gateway.connections or gateway.agents) or now >= self._stop_at + 2 * FLUSH_S
-        )
+            runtime.thread.fail(DuplexError("server_stopping", "The server is shutting down.", retry_after=1))
+        if now >= self._stop_at + FLUSH_S:  # in time for their agents to hear of it
+            runtime.tools.abandon()
+        is_busy = gateway.connections or gateway.agents or runtime.tools.running
+        drained = gateway.draining and (not is_busy or now >= self._stop_at + 2 * FLUSH_S)
         return await super().on_tick(counter) or drained
 
 

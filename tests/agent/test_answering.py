@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from duplex import DuplexError
-from duplex.agent.history import MAX_CHARACTERS, History
-from duplex.backends.llm.base import DEFAULT_PROMPT
+from duplex.agent.history import History
+from duplex.backends.llm.base import DEFAULT_PROMPT, LOCAL_HISTORY_TOKENS
 from duplex.backends.tts.clauses import next_clause
 from duplex.backends.tts.stream import SpeakerStream
 from duplex.options import SessionOptions
@@ -164,7 +164,8 @@ async def test_a_failed_answer_is_an_error_event_and_the_call_goes_on(broken):
         events = await converse(engine.session(realtime=False), joined(ONE, silence(1), TWO))
     ((code, message),) = [(event.code, event.message) for event in events if event.type == "error"]
     assert code == "answer_failed" and "secret" not in message
-    assert transcripts(events)[-1] == ("agent", "You said one two")
+    assert [text for role, text in transcripts(events) if role == "agent"][-1] == "You said two"
+    assert transcripts(events)[1][1].startswith("Sorry,")
 
 
 async def test_admission_counts_calls_that_need_the_transcriber():
@@ -183,7 +184,7 @@ def test_the_history_is_bounded_and_its_start_seldom_changes():
     for turn in range(400):
         history.add(turn, ("user", "assistant")[turn % 2], f"{turn} " * 25)
         requests.append(history.messages("prompt"))
-    assert max(sum(map(len, contents(request))) for request in requests) <= MAX_CHARACTERS + len("prompt")
+    assert max(sum(map(len, contents(request))) for request in requests) <= 4 * LOCAL_HISTORY_TOKENS + len("prompt")
     assert all(request[1]["role"] == "user" for request in requests)
     assert sum(after[: len(before)] != before for before, after in itertools.pairwise(requests)) < 20
 
@@ -229,7 +230,11 @@ async def test_a_long_manual_turn_sent_during_a_reply_is_transcribed_whole():
 
 def test_a_speaker_that_fails_is_not_waited_for():
     (failed := Future()).set_exception(DuplexError("helper_failed", "no"))
-    stream = SpeakerStream(SimpleNamespace(submit=lambda *arguments: failed), None, SessionOptions(realtime=False))
+    stream = SpeakerStream(
+        SimpleNamespace(submit=lambda *arguments: failed, apology=lambda *arguments: None),
+        None,
+        SessionOptions(realtime=False),
+    )
     stream.say("Hello.", final=True)
     assert not stream.synthesising and stream.step() is failed.exception()
 

@@ -85,7 +85,7 @@ async def canned(*responses, warm_up=lambda body: PARIS, models=(), port=0, **op
     async with await asyncio.start_server(serve, "127.0.0.1", port) as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         options = {"llm_model": "chat", "llm_api_key": "key"} | options
-        chat = load_chat(EngineOptions(llm_url=url, **options), must_answer=True)
+        chat = load_chat(EngineOptions(llm_url=(url,), **options), must_answer=True)
         try:
             yield chat, seen
         finally:
@@ -157,12 +157,12 @@ async def test_each_failure_is_named(response, said):
             await spoken(chat, QUESTION)
 
 
-async def test_the_reason_for_a_refusal_is_logged_without_the_key_and_kept_from_the_caller(caplog):
+async def test_the_words_of_a_refusal_are_kept_from_the_log_and_the_caller_since_they_may_echo_the_request(caplog):
     refusal = as_json(400, error={"message": "Too long for s3cret"})
     async with canned(refusal, llm_api_key="s3cret") as (chat, _):
         with pytest.raises(DuplexError, match=r"status 400\.$"):
             await spoken(chat, QUESTION)
-    assert "Too long" in caplog.text and "s3cret" not in caplog.text
+    assert "Too long" not in caplog.text and "s3cret" not in caplog.text
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -299,23 +299,27 @@ async def test_a_model_that_loads_slowly_is_never_hung_up_on():
     ):
         with pytest.raises(DuplexError, match="sent nothing for"):
             await spoken(chat, QUESTION)
-        await chat._warming
+        await warmed(chat)
         assert await spoken(chat, QUESTION) == "Paris" and len(seen.warm_ups) == 1
+
+
+async def warmed(chat):
+    await next(iter(chat._chats.values()))._warming
 
 
 async def test_a_model_that_ollama_has_unloaded_is_loaded_again():
     async with canned([HANG], warm_up=lambda body: OLLAMA, llm_timeout_s=0.3) as (chat, seen):
         await chat.prepare()
-        await chat._warming
+        await warmed(chat)
         with pytest.raises(DuplexError, match="sent nothing for"):
             await spoken(chat, QUESTION)
-        await chat._warming
-    assert len(seen.warm_ups) == 2
+        await warmed(chat)
+    assert len(seen.warm_ups) == 3  # at the start, and after each of the two tries
 
 
 async def test_a_server_that_is_down_at_start_gives_a_warning_and_is_used_once_it_is_up(caplog):
     port = free_port()
-    chat = load_chat(EngineOptions(llm_url=f"http://127.0.0.1:{port}"), must_answer=True)
+    chat = load_chat(EngineOptions(llm_url=(f"http://127.0.0.1:{port}",)), must_answer=True)
     await chat.prepare()
     assert "could not be reached" in caplog.text
     async with canned(PARIS, models=["chat"], port=port):

@@ -26,7 +26,8 @@ async def dawdle(rng):
 
 
 @pytest.mark.parametrize("seed", range(30))
-async def test_every_turn_is_transcribed_once_answers_never_mix_and_nothing_is_left_running(seed):
+async def test_every_turn_is_transcribed_once_answers_never_mix_and_nothing_is_left_running(seed, monkeypatch):
+    monkeypatch.setattr("duplex.turns.failures.MAX_FAILURES", 1000)  # so that each call is played to its end
     rng, writing, asked = random.Random(seed), set(), []
 
     async def answerer(messages):

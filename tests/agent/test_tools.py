@@ -14,7 +14,7 @@ from typing import Literal
 import pydantic
 import pytest
 
-from duplex import DuplexError, DuplexSession, tool
+from duplex import DuplexError, DuplexSession, ToolError, tool
 from duplex.agent.history import History
 from duplex.agent.responder import FILLER, MAX_ROUNDS
 from duplex.agent.toolbox import EngineTools, Toolbox
@@ -114,7 +114,11 @@ async def test_parallel_and_chained_calls(connect):
 
 
 def fail():
-    raise KeyError("no such patient")
+    raise ToolError("No such patient.")
+
+
+def crash():
+    raise KeyError("postgresql://app:hunter2@db")
 
 
 @tool(timeout_s=0.05)
@@ -129,20 +133,21 @@ async def hang():
         (call("add", a=1, c=2), "c: Extra inputs"),
         (ToolCall("1", "add", '{"a": '), "must be a JSON object"),
         (call("subtract"), "no such tool"),
-        (call("fail"), "KeyError: 'no such patient'"),
+        (call("fail"), "No such patient."),
+        (call("crash"), "It failed. It may still have taken effect."),
         (call("hang"), "No result came within 0.05 s"),
     ],
 )
 async def test_failures_go_back_to_the_model_as_results(connect, made, said):
-    async with connect({"go": [made]}, tools=[add, fail, hang], realtime=False) as (session, chat):
+    async with connect({"go": [made]}, tools=[add, fail, crash, hang], realtime=False) as (session, chat):
         await session.send_text("go")
         (event,) = of_type((await session.reply()).events, "tool")
     assert event.result is None and said in event.error and said in results(chat.requests[-1])[0]
 
 
 async def test_a_model_that_keeps_calling_is_made_to_answer(connect):
-    again = [call("add", a=1)]
-    async with connect({"go": again, "2": ["Hm. ", *again]}, tools=[add], realtime=False) as (session, chat):
+    rules = {"go": [call("add", a=1)]} | {str(sum_): ["Hm. ", call("add", a=sum_)] for sum_ in range(2, 20)}
+    async with connect(rules, tools=[add], realtime=False) as (session, chat):
         await session.send_text("go")
         assert len(of_type((await session.reply()).events, "tool")) == MAX_ROUNDS
     assert [request.tool_choice for request in chat.requests] == ["auto"] * MAX_ROUNDS + ["none"]
@@ -197,12 +202,13 @@ async def test_time_that_a_client_is_away_does_not_count_against_its_tool(monkey
     monkeypatch.setattr("duplex.agent.toolbox.REMOTE_GRACE_S", 0)
     monkeypatch.setattr("duplex.agent.toolbox.TICK_S", 0.01)
     told = []
-    toolbox = Toolbox(SimpleNamespace(away=True, tell=told.append), History(), EngineTools(), lambda: None)
+    away = SimpleNamespace(id="", away=True, tell=told.append, instruct=lambda command: None)
+    toolbox = Toolbox(away, History(), EngineTools(), lambda: None)
     toolbox.start(Tool("book", "", {}, timeout_s=0.01), ToolCall("c1", "book", "{}"), "")
     await asyncio.sleep(0.2)
     toolbox.take_result(ToolResult("c1", result="booked"))
     await asyncio.wait(toolbox.running)
-    assert told[1].result == "booked"
+    assert told[-1].result == "booked"
 
 
 async def test_a_tool_finishes_after_the_caller_has_hung_up():
@@ -240,7 +246,7 @@ async def test_a_model_that_cannot_use_tools_says_so_at_the_start(engine):
 
 
 @pytest.mark.parametrize("moved_on", [False, True])
-async def test_a_duplex_model_keeps_talking_and_says_a_result_at_the_next_pause_unless_it_is_stale(moved_on):
+async def test_a_duplex_model_keeps_talking_and_says_a_result_at_the_next_pause_however_late(moved_on):
     diary, model = Diary(), ScriptedModel("Let me see about that.", frames_per_word=1)
     async with with_chat({**BOOKING, "two": [""]}, model) as engine:  # noqa: SIM117
         async with engine.session(mode="duplex", tools=[diary.book], realtime=False) as session:
@@ -253,7 +259,7 @@ async def test_a_duplex_model_keeps_talking_and_says_a_result_at_the_next_pause_
             await session.end()
             said = " ".join([event.text async for event in session if event.type == "transcript"])
     assert "Let me see about that." in said and diary.started == 1
-    assert ("Result booked" in said) != moved_on
+    assert said.count("Result booked") == 1
 
 
 async def test_a_result_is_told_although_the_duplex_model_finished_a_sentence_while_the_tool_ran():
@@ -389,7 +395,7 @@ async def test_clearing_what_was_said_over_an_answer_leaves_the_answer_alone():
 
 async def test_none_switches_an_option_off(connect):
     async with connect({}, idle_ms=400, realtime=False) as (session, _):
-        await session.send(silence(0.48))
+        await session.send(silence(0.72))
         await until(session, "user_idle")
         await session.update(idle_ms=None)
         await session.send(silence(3))

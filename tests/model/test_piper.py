@@ -104,7 +104,7 @@ def test_piper_works_first_for_a_reply_that_would_break_off_then_for_starts_then
         "breaking off": Need(0.5, continues=True),
     }
     takes = {text: SynthesisJob(Clause(text, "")) for text in needs}
-    with contextlib.closing(JobQueue(SimpleNamespace(submit=submit))) as queue:
+    with contextlib.closing(JobQueue(SimpleNamespace(submit=submit, apology=lambda *arguments: None))) as queue:
         for text, take in takes.items():
             if needs[text]:
                 take.ask(needs[text])
@@ -122,7 +122,7 @@ def test_a_call_that_keeps_throwing_speech_away_is_held_back_and_one_that_interr
         return take
 
     needs = []
-    stream = SpeakerStream(SimpleNamespace(submit=submit), "", SessionOptions())
+    stream = SpeakerStream(SimpleNamespace(submit=submit, apology=lambda *arguments: None), "", SessionOptions())
     for _ in range(300):
         stream.say(SENTENCE, final=True)
         stream.stop()

@@ -15,10 +15,11 @@ from duplex.backends.tts.wav import WavDecoder
 from duplex.options import SessionOptions, engine_options
 from duplex.runtime.load import load_model
 from duplex.streaming.pcm import to_int16
+from duplex.text.apologies import APOLOGIES
 from tests.support.audio import silence, tone
 from tests.support.conversation import audio_of, converse, loaded, of_type, until
 from tests.support.server import eventually, free_port
-from tests.support.speech_server import HERTZ, WORD_S, SpeechServer, pitch, wav_header
+from tests.support.speech_server import HERTZ, WORD_S, SpeechServer, apologies_made, pitch, wav_header
 
 
 @pytest.fixture
@@ -70,14 +71,15 @@ async def test_word_times_are_estimated_and_an_interruption_trims_by_them(server
 @pytest.mark.parametrize("ending", ["interrupt", "hang up"])
 async def test_speech_plays_before_its_clause_is_whole_and_stopping_cancels_the_request(server, ending, monkeypatch):
     monkeypatch.setattr("duplex.backends.tts.remote.TIMEOUT_S", 100)
+    stalling = "This will stall before its end."
     async with engine_for(server) as engine:
-        async with engine.session(greeting="This will stall before its end.") as session:
+        async with engine.session(greeting=stalling) as session:
             await until(session, "text")
-            assert server.ended == ["Ready."]
+            assert stalling not in server.ended
             if ending == "interrupt":
                 await session.interrupt()
-                await eventually(lambda: len(server.ended) == 2)
-        await eventually(lambda: len(server.ended) == 2)
+                await eventually(lambda: stalling in server.ended)
+        await eventually(lambda: stalling in server.ended)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +89,7 @@ async def test_speech_plays_before_its_clause_is_whole_and_stopping_cancels_the_
         ("drop", "hung up"),
         ("stall", "took over 1 s"),
         ("empty", "sent no audio"),
-        ("mute", "made no sound for 'Now mute.'"),
+        ("mute", "sent only silence"),
         ("headless", "other than the WAV"),
         ("endless", "of audio for one clause"),
     ],
@@ -95,12 +97,16 @@ async def test_speech_plays_before_its_clause_is_whole_and_stopping_cancels_the_
 async def test_a_failure_costs_only_the_rest_of_that_reply(server, fault, message, monkeypatch):
     monkeypatch.setattr("duplex.backends.tts.remote.TIMEOUT_S", 1 if fault == "stall" else 20)
     async with engine_for(server) as engine, engine.session(realtime=False, endpointing="manual") as session:
+        await apologies_made(engine)
         await session.say(f"First this. Now {fault}. Never this.")
         events = await until(session, "transcript")
         await session.say("Still here.")
         assert (await until(session, "transcript"))[-1].text == "Still here."
     (error,) = of_type(events, "error")
-    assert (error.code, events[-1].text) == ("speech_failed", "First this.") and message in error.message
+    assert (error.code, events[-1].text) == (
+        "speech_failed",
+        f"First this. {APOLOGIES['en']}",
+    ) and message in error.message
 
 
 async def test_many_calls_speak_at_once_and_a_stalled_one_holds_up_none(server):
@@ -113,12 +119,13 @@ async def test_many_calls_speak_at_once_and_a_stalled_one_holds_up_none(server):
 async def test_the_request_has_the_voice_and_speed_and_reuses_its_connection(server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "for-another-server")
     async with engine_for(server) as engine:
+        await apologies_made(engine)
         await said(engine, "One.")
-        await said(engine, "Two.", voice="bm_george", speed=1.5)
-        await said(engine, "Son 5 €.", language="es")
-        await said(engine, "Son 5 €.", voice="ef_dora")
+        await said(engine, "Two.", voice="bm_george", speed=1.5, apology="")
+        await said(engine, "Son 5 €.", language="es", apology="")
+        await said(engine, "Son 5 €.", voice="ef_dora", apology="")
         assert of_type(await said(engine, "👍"), "transcript")[0].text == "👍"
-    _, plain, fast, *spanish = server.requests
+    _, _, plain, fast, *spanish = server.requests
     assert (plain["model"], plain["voice"], plain["stream_format"]) == ("tts-1", "af_heart", "audio")
     assert (fast["voice"], fast["speed"], "stream_format" in fast) == ("bm_george", 1.5, False)
     assert [(each["voice"], each["input"]) for each in spanish] == [("ef_dora", "Son 5 €.")] * 2

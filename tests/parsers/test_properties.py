@@ -24,7 +24,7 @@ from duplex.streaming.opus import OpusDecoder, OpusEncoder
 from duplex.system.textfile import read_text
 from duplex_clients.harness.results import read_results, regressions
 from duplex_server.driver import run_call
-from duplex_server.gateway import Gateway, HungUp
+from duplex_server.gateway import Caller, Gateway, HungUp
 from duplex_server.protocols import chat
 from duplex_server.protocols.realtime.protocol import RealtimeProtocol
 from duplex_server.settings import Settings
@@ -212,7 +212,9 @@ async def test_realtime_events():
     async with running(ScriptedModel(sessions=64)) as engine:
         gateway = Gateway(engine, Settings())
         for _ in range(ROUNDS // 10):
-            await run_call(Fuzzer(gateway), RealtimeProtocol(gateway, {}, {}, []))
+            await run_call(
+                Fuzzer(gateway), RealtimeProtocol(gateway, Caller(trusted=rng.random() < 0.5), {}, {}, {}, {})
+            )
         assert refused and not engine.runtime.thread.failure
 
 

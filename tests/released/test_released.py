@@ -62,7 +62,10 @@ def test_names_keep_their_parameters_and_new_ones_are_optional(path):
 @each_release("surface.json")
 def test_options_flags_variables_and_codes_remain(path):
     assert not pinned(path, "options") - set(surface.option_names())
-    assert as_seen_by(flags := pinned(path, "flags"), surface.flags()) == flags
+    flags, now = pinned(path, "flags"), surface.flags()
+    for name in (name for name in flags if name.endswith(("--llm-url", "--stt-url", "--tts-url"))):
+        flags[name][-1] = "_AppendAction"  # each still takes one value, and may now be repeated
+    assert as_seen_by(flags, now) == flags
     assert not pinned(path, "variables") - set(surface.variables())
     assert not pinned(path, "codes") - surface.source_strings() - set(surface.option_names())
 

@@ -15,7 +15,7 @@ from duplex import DuplexError, DuplexSession
 from duplex.commands import End
 from duplex.runtime import call
 from duplex.streaming import client
-from duplex_server.gateway import CallRequest
+from duplex_server.gateway import Caller, CallRequest
 from tests.support.audio import joined, silence, tone
 from tests.support.checkpoints import CONFORMING, TINY, USER
 from tests.support.conversation import audio_of, converse, of_type, until
@@ -259,7 +259,7 @@ async def received(handle):
 
 async def test_a_call_is_admitted_without_a_socket(server):
     request = CallRequest("test", "test", {"mode": "turn", "greeting": "Hello.", "realtime": False})
-    async with server.server.gateway.call(request, lambda options: False) as handle:
+    async with server.server.gateway.call(Caller(trusted=True), request, lambda options: False) as handle:
         handle.set_away(False)
         await handle.from_caller(End())
         events = [event async for event in received(handle)]

@@ -32,7 +32,7 @@ async def test_both_sides_are_on_one_timeline_beside_the_turns_tools_and_timings
         events = await converse(session, question)
     lines, audio = read(tmp_path)
     assert (lines[0]["schema_version"], lines[0]["id"], lines[0]["metadata"]) == (1, session.id, {"caller": "<b>é"})
-    types = [line["type"] for line in lines[1:] if line["type"] != "word"]
+    types = [line["type"] for line in lines[1:] if line["type"] not in ("word", "tool_started")]
     assert types == [event.type for event in events if event.type not in ("audio", "text")] + ["end"]
     words = [(line["at_ms"], line["text"]) for line in lines if line["type"] == "word"]
     assert words == [(event.at_ms, event.text) for event in of_type(events, "text")]

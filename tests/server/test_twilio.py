@@ -89,7 +89,7 @@ async def test_a_call_is_heard_answered_recorded_and_counted(tmp_path):
     assert "duplex_connections 1.0" in metrics
     header, *lines = map(json.loads, next(tmp_path.glob("*.jsonl")).read_text().splitlines())
     assert header["metadata"] == call.metadata
-    assert [line["digit"] for line in lines if line["type"] == "dtmf"] == ["1", "*"]
+    assert [line["digit"] for line in lines if line["type"] == "dtmf"] == ["?", "?"]
     assert [event.digit for event in of_type(agent.events, "dtmf")] == ["1", "*"]
 
 

@@ -11,7 +11,7 @@ from starlette.routing import Mount
 from twilio.request_validator import RequestValidator
 from websockets.exceptions import InvalidStatus
 
-from duplex import DuplexError, Engine
+from duplex import DuplexError, Engine, sign_twilio_stream
 from duplex_server.protocols.twilio.packets import FRAME_BYTES, KEPT_FRAMES, QUIET, Packets
 from duplex_server.settings import Settings
 from tests.agent.test_answering import ONE
@@ -161,6 +161,8 @@ async def test_a_full_server_refuses_before_the_call_is_answered():
 )
 async def test_a_bad_start_closes_the_stream_and_names_the_cause(server, changes, code):
     carrier = Carrier(server.http)
+    if code == "unknown_voice":  # only signed parameters can choose one
+        changes = {"customParameters": sign_twilio_stream(TOKEN, carrier.call_sid, changes["customParameters"])}
     await carrier.start(STREAM, {}, **changes)
     await carrier.socket.wait_closed()
     assert (carrier.socket.close_code, carrier.socket.close_reason) == (1008, code)

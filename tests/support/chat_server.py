@@ -77,10 +77,10 @@ def chat_server(chat):
 
 
 @contextlib.contextmanager
-def running_app(app):
+def running_app(app, port=0):
     """Any ASGI app under plain uvicorn. Yields the port."""
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
-    with bind("127.0.0.1", 0) as listener:
+    with bind("127.0.0.1", port) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -9,9 +9,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 
+from duplex.engine import runtime_of
 from duplex.streaming.pcm import to_int16
+from duplex.text.apologies import APOLOGIES
 from tests.support.audio import joined, silence, tone
+from tests.support.server import eventually
 
+MADE_AHEAD = ("Ready.", *APOLOGIES.values())
 WORD_S = 0.32
 HERTZ = 440
 KOKORO = {
@@ -33,6 +37,10 @@ def hum(text, rate, speed=1):
 
 def pitch(pcm, rate=24_000):
     return np.abs(np.fft.rfft(pcm)).argmax() * rate / len(pcm)
+
+
+async def apologies_made(engine):
+    await eventually(lambda: all(job.is_whole for job in list(runtime_of(engine).model._apologies.values())))
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -104,4 +112,4 @@ class SpeechServer(ThreadingHTTPServer):
 
     @property
     def texts(self):
-        return [request["input"] for request in self.requests if request["input"] != "Ready."]
+        return [request["input"] for request in self.requests if request["input"] not in MADE_AHEAD]

@@ -73,7 +73,7 @@ async def test_the_sdk_calls_with_a_secret_and_a_session_runs_a_tool_and_hangs_u
                 call_id = answer.response.headers["location"].removeprefix("/v1/realtime/calls/")
                 await caller.accept(answer.text)
                 session = (await caller.until("session.created"))["session"]
-                assert (session["instructions"], session["max_output_tokens"]) == ("Sé breve.", 90)
+                assert (session["instructions"], session["max_output_tokens"]) == ("Sé breve.", 5)
                 with pytest.raises(openai.AuthenticationError, match="only opens calls"):
                     await page.realtime.calls.hangup(call_id)
 

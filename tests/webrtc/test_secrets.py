@@ -74,8 +74,11 @@ async def test_a_secret_expires_and_a_call_outlives_it(keys, monkeypatch):
 
 
 def test_a_changed_secret_opens_nothing():
-    rng, secret = random.Random(0), client_secrets.seal("k", 2**40, {"instructions": "x"}).encode()
-    assert client_secrets.unseal(secret, ["other", "k"]) == {"instructions": "x"}
+    rng, secret = (
+        random.Random(0),
+        client_secrets.seal("k", 2**40, client_secrets.Secret({"instructions": "x"})).encode(),
+    )
+    assert client_secrets.unseal(secret, ["other", "k"]) == ({"instructions": "x"}, {})
     for place in range(len(secret) - 1):  # the last character has bits that base64 does not use
         other = rng.choice([each for each in b"aZ09\xff" if each != secret[place]])
         assert client_secrets.unseal(secret[:place] + bytes([other]) + secret[place + 1 :], ["k"]) is None

@@ -4,7 +4,9 @@ import argparse
 import dataclasses
 import gc
 import logging
+import os
 import sys
+import threading
 from pathlib import Path
 
 from duplex import DuplexError, Engine
@@ -18,6 +20,8 @@ from duplex_server.access import is_loopback
 from duplex_server.serve import Server, bind
 from duplex_server.settings import Settings
 from duplex_server.tls import certificate_in
+
+LEFTOVERS_S = 3.0
 
 log = logging.getLogger("duplex")
 
@@ -61,10 +65,18 @@ def run(arguments: argparse.Namespace) -> int:
                 ):
                     log.warning(line) if arguments.log_format == "json" else print(line, file=sys.stderr, flush=True)
                 await server.serve([listener])
+            _exit_soon()
 
         gc.freeze()  # a full collection over torch's modules takes longer than a frame
         run_fast(serve())
     return 0
+
+
+def _exit_soon() -> None:
+    """Everything of ours has stopped. An app's task that ignores its cancellation, or a stuck thread, must not stay."""
+    timer = threading.Timer(LEFTOVERS_S, os._exit, [0])
+    timer.daemon = True
+    timer.start()
 
 
 def _check_page(page: Path, arguments: argparse.Namespace) -> None:

@@ -57,14 +57,16 @@ class Twilio(Dialect):
         headers = signed(public + (address.query and f"?{address.query}"), form)
         stream = await asyncio.to_thread(_ring, Request(urlunsplit(webhook), urlencode(form).encode(), headers))
         self._parameters = {each.attrib["name"]: each.get("value", "") for each in stream.iter("Parameter")}
+        self._parameters |= {twilio.OPTION_PREFIX + name: str(value) for name, value in self.options.items()}
+        if access.twilio_auth_token:
+            self._parameters = twilio.sign_twilio_stream(access.twilio_auth_token, self._call_sid, self._parameters)
         stream_url = stream.attrib["url"]
         path = address.path + stream_url.partition(self.path)[2]
         return await dial(urlunsplit(address._replace(path=path, query="")), None, signed(stream_url, {}))
 
     def opening(self) -> list[str]:
-        options = {twilio.OPTION_PREFIX + name: str(value) for name, value in self.options.items()}
         start: dict[str, Any] = {"streamSid": self._stream_sid, "callSid": self._call_sid, "tracks": ["inbound"]}
-        start |= {"mediaFormat": twilio.MEDIA_FORMAT, "customParameters": self._parameters | options}
+        start |= {"mediaFormat": twilio.MEDIA_FORMAT, "customParameters": self._parameters}
         connected = json.dumps({"event": "connected", "protocol": "Call", "version": "1.0.0"})
         return [connected, self._message("start", start)]
 

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from duplex.backends.base import Backend
 from duplex.events import ToolCall as ToolCall
 
 DEFAULT_PROMPT = "You are a friendly voice assistant. Answer in one or two short sentences."
+LOCAL_HISTORY_TOKENS = 1500  # a model on this machine is small, and slow to read more
 
 Message = dict[str, Any]  # as in OpenAI's chat API: "role" and "content", and for tools "tool_calls" or "tool_call_id"
 
@@ -22,6 +23,7 @@ class ChatRequest:
     seed: int | None = None
     temperature: float | None = None  # 0 is greedy
     call_id: str = ""
+    may_be_empty: bool = field(default=False, compare=False)  # otherwise, no words and no call is a failure
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Finish:
 
 class Chat(Backend, ABC):
     supports_tools = False
+    history_tokens = LOCAL_HISTORY_TOKENS  # of the conversation, that it is given unless a call says otherwise
 
     async def prepare(self) -> None:
         """Load or warm up, once. `supports_tools` and `seconds_per_turn` are known after it. `stream` calls it too."""

@@ -4,20 +4,26 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncGenerator, Iterator, Mapping
-from typing import Any
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from duplex.backends.llm.base import Chat, ChatRequest, Finish, ToolCall
+from duplex.backends.llm.base import LOCAL_HISTORY_TOKENS, Chat, ChatRequest, Finish, ToolCall
 from duplex.backends.llm.completion import Completion
 from duplex.backends.llm.markup import REASONING_TOKENS
 from duplex.backends.llm.templates import for_template, offered_tools
 from duplex.errors import ServerFailure
 
+if TYPE_CHECKING:
+    from duplex.backends.server import OpenAIServer
+
 TIMEOUT_S = 8.0  # for the first token, and for each after it
 LOAD_TIMEOUT_S = 300.0  # for the warm-up: Ollama stops loading a model when the client hangs up
 MAX_TOKENS = 300
 MAX_MODELS = 8  # that are tried when none is named
+USUAL_CONTEXT, OLLAMA_CONTEXT = 32_768, 4096  # tokens, for a server that does not say
 LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
+
+Part = str | ToolCall | Finish
 
 WARM_UP = [{"role": "user", "content": "Reply with the one word: OK"}]
 WARM_UP_TOOL = {"name": "wait", "description": "Do nothing.", "parameters": {"type": "object", "properties": {}}}
@@ -26,25 +32,81 @@ log = logging.getLogger("duplex")
 
 
 class RemoteChat(Chat):
-    """Hanging up cancels a request."""
-
-    supports_tools = True  # until the warm-up shows otherwise
+    """The same model on one server or on several. Hanging up cancels a request."""
 
     def __init__(
         self,
-        url: str,
-        model: str | None = None,
-        api_key: str | None = None,
-        extra: Mapping[str, Any] | None = None,
-        timeout_s: float | None = None,
+        urls: Sequence[str],
+        model: str | None,
+        api_key: str | None,
+        extra: Mapping[str, Any],
+        timeout_s: float | None,
     ) -> None:
-        self._server = self.connect("llm", url, api_key)
-        self._model, self._extra = model, dict(extra or {})
+        self.connect("llm", urls, api_key)
+        self._chats = {server: ServerChat(server, model, extra, timeout_s) for server in self.servers}
+
+    async def prepare(self) -> None:
+        """A standby that is slow or down holds up no call, once another server is warm."""
+        if not any(chat.is_warm for chat in self._chats.values()):
+            await asyncio.gather(*(chat.prepare() for chat in self._chats.values()))
+        self.supports_tools = all(chat.supports_tools for chat in self._chats.values())
+        self.history_tokens = min(chat.history_tokens for chat in self._chats.values())
+
+    async def stream(self, request: ChatRequest) -> AsyncGenerator[Part, None]:
+        async with contextlib.AsyncExitStack() as stack:
+
+            async def begin(server: "OpenAIServer") -> tuple["OpenAIServer", Part, AsyncGenerator[Part, None]]:
+                parts = await stack.enter_async_context(contextlib.aclosing(self._chats[server].stream(request)))
+                while isinstance(first := await anext(parts), str) and not first.strip():
+                    pass
+                if isinstance(first, Finish) and not (first.truncated or request.may_be_empty):
+                    raise server.failure("sent an empty answer")
+                return server, first, parts
+
+            server, first, rest = await self.ask_any(begin)
+            yield first
+            try:
+                async for part in rest:
+                    yield part
+            except ServerFailure as failure:
+                server.note(failure)
+                raise
+
+    async def try_out(self, server: "OpenAIServer") -> None:
+        await self._chats[server].try_out()
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*(chat.stop_warming() for chat in self._chats.values()))
+        await super().aclose()
+
+
+class ServerChat:
+    """One server, and what has been learnt of it."""
+
+    def __init__(
+        self, server: "OpenAIServer", model: str | None, extra: Mapping[str, Any], timeout_s: float | None
+    ) -> None:
+        self.supports_tools = True  # until the warm-up shows otherwise
+        self._context = USUAL_CONTEXT
+        self._server, self._model, self._extra = server, model, extra
         self._timeout_s = timeout_s or TIMEOUT_S
         self._warming: asyncio.Task[ServerFailure | None] | None = None
         self._warm_by = 0.0  # nobody waits for the warm-up beyond this
         # What its answers have shown:
         self._is_ollama = self._reasons = self._starts_in_thought = False
+
+    @property
+    def is_warm(self) -> bool:
+        return bool(self._warming and self._warming.done() and not self._warming.result())
+
+    @property
+    def history_tokens(self) -> int:
+        """A third of its context. The rest is for the prompt, the tools, their latest results and the answer."""
+        return max(LOCAL_HISTORY_TOKENS, min(OLLAMA_CONTEXT if self._is_ollama else self._context, USUAL_CONTEXT) // 3)
+
+    async def try_out(self) -> None:
+        async for _ in self.stream(ChatRequest(WARM_UP, max_tokens=1)):
+            pass
 
     async def prepare(self) -> None:
         """Never fails, since the server may come up later. A slow warm-up goes on in the background."""
@@ -61,21 +123,16 @@ class RemoteChat(Chat):
             failure = self._warming.result() if self._warming.done() else None
             raise failure or self._server.failure(f"sent nothing for {self._timeout_s:g} s")
         tools = offered_tools(request, self.supports_tools)
-        try:
-            while True:
-                had_room_to_think, completion = self._reasons, self._completion(request)
-                texts = self._complete(completion, self._body(self._model, request, tools), self._timeout_s)
-                async with contextlib.aclosing(texts):
-                    async for text in texts:
-                        yield text
-                calls = completion.calls({each.get("tool_call_id", "") for each in request.messages}) if tools else []
-                ran_out = completion.truncated and not completion.spoken and not calls
-                if not ran_out or had_room_to_think or not self._reasons:
-                    break
-        except ServerFailure as failure:
-            if failure.detail:
-                log.warning("%s It said: %s", failure.message, failure.detail)
-            raise
+        while True:
+            had_room_to_think, completion = self._reasons, self._completion(request)
+            texts = self._complete(completion, self._body(self._model, request, tools), self._timeout_s)
+            async with contextlib.aclosing(texts):
+                async for text in texts:
+                    yield text
+            calls = completion.calls({each.get("tool_call_id", "") for each in request.messages}) if tools else []
+            ran_out = completion.truncated and not completion.spoken and not calls
+            if not ran_out or had_room_to_think or not self._reasons:
+                break
         if ran_out and (self._reasons or request.max_tokens is None):
             raise self._server.failure("used up its tokens before it had an answer")
         if tools and request.tool_choice != "auto" and not calls and not completion.truncated:
@@ -84,11 +141,10 @@ class RemoteChat(Chat):
             yield call
         yield completion.finish()
 
-    async def aclose(self) -> None:
+    async def stop_warming(self) -> None:
         if self._warming:
             self._warming.cancel()
             await asyncio.wait([self._warming])
-        await super().aclose()
 
     def _most_spoken(self, request: ChatRequest) -> int:
         chosen = next(filter(None, map(self._extra.get, LIMIT_FIELDS)), MAX_TOKENS)
@@ -192,10 +248,24 @@ class RemoteChat(Chat):
             # Ollama and vLLM refuse tools with 400. llama.cpp without --jinja does so with 500.
             if failure.status not in (400, 422) and not (failure.status >= 500 and "tool" in failure.detail):
                 raise
-            await self._ask(model, [])
+            completion = await self._ask(model, [])
             self.supports_tools = False
             log.info("The chat server takes no tools for %s. It said: %s", model, failure.detail)
         self._model = model
+        await self._learn_context(completion.from_llama_cpp)
+
+    async def _learn_context(self, is_llama_cpp: bool) -> None:
+        """vLLM says it in its list of models, and llama.cpp on a page of its own."""
+        with contextlib.suppress(ServerFailure), self._failures_named(self._timeout_s):
+            if is_llama_cpp:
+                self._context = int((await self._props(self._model))["default_generation_settings"]["n_ctx"])
+            else:
+                listed = (await self._server.get("/models", self._timeout_s))["data"]
+                self._context = min(int(each["max_model_len"]) for each in listed if each["id"] == self._model)
+
+    async def _props(self, model: str | None) -> Any:
+        url = self._server.client.base_url.join("../props").copy_set_param("model", model)
+        return await self._server.get(str(url), self._timeout_s)
 
     async def _ask(self, model: str, tools: list[dict[str, Any]]) -> Completion:
         request = ChatRequest(WARM_UP)
@@ -206,9 +276,8 @@ class RemoteChat(Chat):
 
     async def _template_takes_tools(self, model: str) -> bool:
         """llama.cpp accepts tools even when the model's template drops them, but it says so on a page of its own."""
-        url = self._server.client.base_url.join("../props").copy_set_param("model", model)
         try:
             with self._failures_named(self._timeout_s):
-                return bool((await self._server.get(str(url), self._timeout_s))["chat_template_caps"]["supports_tools"])
+                return bool((await self._props(model))["chat_template_caps"]["supports_tools"])
         except ServerFailure:  # an older release, or a proxy that hides the page
             return True

@@ -10,16 +10,19 @@ from duplex.backends.base import Backend
 from duplex.backends.tts.clauses import Clauses
 from duplex.backends.tts.job import Clause, Need, SynthesisJob, Voice
 from duplex.backends.tts.stream import SpeakerStream, clause_of, voice_for
-from duplex.errors import DuplexError
+from duplex.errors import DuplexError, ServerFailure
 from duplex.events import ErrorEvent, WarningEvent
 from duplex.frames import SILENT_FRAME
 from duplex.models.base import Directive, Model, ModelInfo, Output, Row, pronounce_warnings
 from duplex.options import SessionOptions
 from duplex.scheduler.costs import Cost, Costs
 from duplex.scheduler.job import Capacity
+from duplex.system.failures import log_failure
+from duplex.text.apologies import apology_for
 from duplex.text.reader import Reader
 
 NAME = "cascade"
+KEPT_APOLOGIES = 64
 OPENING_CHARACTERS = 1000  # of an anticipated text, in which to look for its first clause
 
 log = logging.getLogger("duplex")
@@ -32,6 +35,7 @@ class TextToSpeech(Backend, Model[SpeakerStream]):
         self.costs = Costs(step=Cost(1e-4, 2e-5))
         self._languages: dict[Voice, str] = {}
         self._anticipated: list[SynthesisJob] = []
+        self._apologies: dict[Clause, SynthesisJob] = {}
         self._lock = threading.Lock()
 
     @abstractmethod
@@ -78,6 +82,27 @@ class TextToSpeech(Backend, Model[SpeakerStream]):
         self._begin(job)
         return lambda: self._discard(job)
 
+    def apology(self, voice: Voice, options: SessionOptions) -> SynthesisJob | None:
+        """It is begun the first time that it is asked for, so that it is there if the voice fails."""
+        voice = voice_for(voice, options.language, self._languages)
+        if not (text := apology_for(options, self._languages.get(voice, options.language)).strip()):
+            return None
+        reader = Reader(options, self._languages.get(voice))
+        reader.add(text, final=True)
+        clause = Clause(
+            clause_of(list(iter(reader.next_word, None)), voice, options, self._languages).text, voice, greedy=True
+        )
+        with self._lock:
+            job = self._apologies.pop(clause, None)
+            if is_new := job is None or (job.done() and not job.is_whole):
+                job = SynthesisJob(clause)
+            self._apologies[clause] = job
+            if len(self._apologies) > KEPT_APOLOGIES:
+                self._apologies.pop(next(iter(self._apologies))).cancel()
+        if is_new:
+            self._begin(job)
+        return job
+
     def _discard(self, job: SynthesisJob) -> None:
         with self._lock:
             if job in self._anticipated:
@@ -107,11 +132,17 @@ class TextToSpeech(Backend, Model[SpeakerStream]):
 
 
 def _step(stream: SpeakerStream) -> Output:
-    """A failed clause ends its reply, and the call goes on."""
+    """A failed clause ends its reply with the apology, and the call goes on."""
     if isinstance(output := stream.step(), Output):
         return output
-    is_expected = isinstance(output, DuplexError)
-    log.warning("Speech failed: %s", output, exc_info=None if is_expected else output)
-    message = str(output) if is_expected else f"The synthesiser failed with {type(output).__name__}."
-    stream.stop()
-    return Output(SILENT_FRAME.copy(), finished=True, error=ErrorEvent(code="speech_failed", message=message))
+    try:
+        raise output
+    except ServerFailure as failure:
+        log.warning("The voice failed. %s", message := failure.message)
+    except BaseException as error:  # its message may quote the clause
+        log_failure("The voice failed")
+        message = (
+            str(error) if isinstance(error, DuplexError) else f"The synthesiser failed with {type(error).__name__}."
+        )
+    apologises = stream.give_up()
+    return Output(SILENT_FRAME.copy(), finished=not apologises, error=ErrorEvent(code="speech_failed", message=message))

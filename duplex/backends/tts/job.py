@@ -81,15 +81,19 @@ class SynthesisJob(Future[None]):
         return 2 if not self.need.live else 0 if is_urgent else 1, runs_dry_at
 
     @property
+    def is_whole(self) -> bool:
+        return self.done() and not self.cancelled() and not self.exception()
+
+    @property
     def expected_length(self) -> float:
         guess = self._letters[-1] / (LETTERS_PER_S * self.clause.speed) * SAMPLE_RATE
-        return self.length if self.done() and not self.exception() else max(self.length, guess)
+        return self.length if self.is_whole else max(self.length, guess)
 
     def start_of(self, word: int) -> float:
         """The sample at which a word begins. If the voice gives no times, its share of the letters decides."""
         if self.starts and word < len(self.starts):
             start = max(0, self.starts[word] - self._skipped)
-            return min(start, self.length) if self.done() and not self.exception() else start
+            return min(start, self.length) if self.is_whole else start
         if self.starts and not self.done():  # it is in a later phrase
             return math.inf
         return self.expected_length * self._letters[word] / max(1, self._letters[-1])

@@ -12,7 +12,7 @@ from duplex.backends.tts.job import SynthesisJob
 from duplex.backends.tts.piper import language_of, synthesise
 from duplex.errors import DuplexError
 from duplex.frames import Pcm
-from duplex.options import EngineOptions
+from duplex.options import EngineOptions, SessionOptions
 from duplex.system.hub import hub_file
 from duplex.system.process import ModelProcess
 
@@ -45,7 +45,7 @@ class PiperSpeaker(TextToSpeech):
         self.processes = (self._process,)
         self._queue = JobQueue(self._process)
         try:
-            self.prepare(None, None)
+            self.apology(self.prepare(None, None), SessionOptions())
         except BaseException:
             self.close()
             raise

@@ -7,14 +7,17 @@ import re
 import threading
 import time
 from collections.abc import Coroutine
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from duplex.backends.tts.base import TextToSpeech
 from duplex.backends.tts.job import Clause, SynthesisJob
 from duplex.backends.tts.wav import WavDecoder
 from duplex.errors import ServerFailure
 from duplex.frames import SAMPLE_RATE
-from duplex.options import EngineOptions
+from duplex.options import EngineOptions, SessionOptions
+
+if TYPE_CHECKING:
+    from duplex.backends.server import OpenAIServer
 
 MAX_SESSIONS = 256
 TIMEOUT_S = 8.0  # for a clause's first audio, and between its parts
@@ -30,16 +33,17 @@ log = logging.getLogger("duplex")
 class RemoteSpeaker(TextToSpeech):
     """Requests run on an event loop of its own, since the worker that makes them has none."""
 
-    def __init__(self, url: str, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions) -> None:
         super().__init__(options.max_sessions or MAX_SESSIONS)
-        self._server = self.connect("tts", url, options.tts_api_key)
+        self.connect("tts", options.tts_url, options.tts_api_key)
         self._model = options.tts_model or ""
         self._accepted: set[str] = set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="duplex-speech", daemon=True)
         self._thread.start()
+        asyncio.run_coroutine_threadsafe(self.watch_servers(), self._loop)
         try:
-            self.prepare(None, None)
+            self.apology(self.prepare(None, None), SessionOptions())
         except BaseException as error:
             if not (isinstance(error, ServerFailure) and error.is_down):
                 self.close()
@@ -49,13 +53,13 @@ class RemoteSpeaker(TextToSpeech):
     def prepare(self, prompt: str | None, voice: str | bytes | None) -> str:
         """A name that the server does not list is tried on it: Kokoro, for one, takes blends such as "a+b"."""
         if not self.info.voices:
-            self._wait_for(self._connect())
+            self._wait_for(self.ask_any(self._connect))
         name = voice or self.info.voices[0]
         if not isinstance(name, str) or len(name) > 200:
             raise self._unknown_voice(name)
         if name not in self.info.voices and name not in self._accepted:
             try:
-                self._wait_for(self._speak(SynthesisJob(Clause("Ready.", name)), TIMEOUT_S))
+                self._wait_for(self._speak_on_any(SynthesisJob(Clause("Ready.", name))))
             except ServerFailure as error:
                 raise self._unknown_voice(name) if error.status in (400, 404, 422) else error from None
             if len(self._accepted) < MAX_ACCEPTED:
@@ -65,25 +69,30 @@ class RemoteSpeaker(TextToSpeech):
     def _wait_for(self, work: Coroutine[Any, Any, None]) -> None:
         asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    async def _connect(self) -> None:
+    async def try_out(self, server: "OpenAIServer") -> None:
+        if not self.info.voices:
+            return await self._connect(server)
+        await self._speak(server, SynthesisJob(Clause("Ready.", self.info.voices[0])), TIMEOUT_S)
+
+    async def _connect(self, server: "OpenAIServer") -> None:
         """Learn the model and its voices. Then say a word, which shows up a wrong setting and warms the server."""
-        models = await self._list("models", "data")
+        models = await self._list(server, "models", "data")
         if not self._model:
             speaking = [each for each in models if each.get("task") == "text-to-speech" or "tts" in each["id"].lower()]
             self._model = next((each["id"] for each in speaking or models), "tts-1")
         own = next((each.get("voices") for each in models if each["id"] == self._model), None)  # as in speaches
-        voices = _entries(own) or await self._list("audio/voices", "voices") or _entries(OPENAI_VOICES.split())
+        voices = _entries(own) or await self._list(server, "audio/voices", "voices") or _entries(OPENAI_VOICES.split())
         languages = {voice["id"]: _language_of(voice) for voice in voices}
         names = sorted(languages, key=lambda name: languages[name] != "en")  # the first is the default
-        await self._speak(SynthesisJob(Clause("Ready.", names[0])), FIRST_TIMEOUT_S)
+        await self._speak(server, SynthesisJob(Clause("Ready.", names[0])), FIRST_TIMEOUT_S)
         self._languages.update({name: language for name, language in languages.items() if language})
         self._offer(names)
 
-    async def _list(self, path: str, field: str) -> list[dict[str, Any]]:
+    async def _list(self, server: "OpenAIServer", path: str, field: str) -> list[dict[str, Any]]:
         """Nothing, if the server has no such list."""
         try:
-            with self._server.failures_named(f"took over {TIMEOUT_S:g} s to answer"):
-                body = await self._server.get(path, TIMEOUT_S)
+            with server.failures_named(f"took over {TIMEOUT_S:g} s to answer"):
+                body = await server.get(path, TIMEOUT_S)
         except ServerFailure as error:
             if error.is_down:
                 raise
@@ -98,33 +107,38 @@ class RemoteSpeaker(TextToSpeech):
         await asyncio.sleep(max(0, job.held_until - time.monotonic()))
         job.begun = True
         try:
-            await self._speak(job, TIMEOUT_S)
+            await self._speak_on_any(job)
         except Exception as error:
             job.finish(error)
 
-    async def _speak(self, job: SynthesisJob, timeout_s: float) -> None:
+    async def _speak_on_any(self, job: SynthesisJob) -> None:
+        await self.ask_any(lambda server: self._speak(server, job, TIMEOUT_S), has_begun=lambda: job.length > 0)
+
+    async def _speak(self, server: "OpenAIServer", job: SynthesisJob, timeout_s: float) -> None:
         """It asks for WAV, whose header gives the rate. Raw PCM would be played at the wrong pitch without a word."""
         clause, decoder, clock = job.clause, WavDecoder(), self._loop.time
         most_s = 10 + 3 * job.expected_length / SAMPLE_RATE
         # vLLM-Omni streams only when asked to, and refuses to at any other speed.
         fields: dict[str, Any] = {"stream_format": "audio"} if clause.speed == 1 else {"speed": clause.speed}
         fields |= {"model": self._model, "voice": str(clause.voice), "input": clause.text, "response_format": "wav"}
-        speech, deadline = self._server.client.audio.speech.with_streaming_response, clock() + timeout_s
-        with self._server.failures_named(f"took over {timeout_s:g} s to answer or to go on"):
+        speech, deadline = server.client.audio.speech.with_streaming_response, clock() + timeout_s
+        with server.failures_named(f"took over {timeout_s:g} s to answer or to go on"):
             async with asyncio.timeout_at(deadline) as timeout, contextlib.AsyncExitStack() as stack:
-                response = await self._server.send(
-                    lambda: stack.enter_async_context(speech.create(**fields, extra_headers=self._server.headers)),
+                response = await server.send(
+                    lambda: stack.enter_async_context(speech.create(**fields, extra_headers=server.headers)),
                     deadline,
                 )
                 async for data in response.iter_bytes():
                     job.add(decoder.push(data))
                     if decoder.seconds > most_s:
-                        raise self._server.failure(f"sent over {most_s:.0f} s of audio for one clause")
+                        raise server.failure(f"sent over {most_s:.0f} s of audio for one clause")
                     # Only audio earns more time, so a trickle of bytes cannot keep a request alive.
                     timeout.reschedule(min(clock() + timeout_s, deadline + 2 * decoder.seconds))
         if not decoder.seconds:
-            raise self._server.failure("sent no audio")
+            raise server.failure("sent no audio")
         job.add(decoder.flush())
+        if not job.length and any(map(str.isalnum, clause.text)):
+            raise server.failure("sent only silence")
         job.finish()
 
     def close(self) -> None:
@@ -139,7 +153,8 @@ class RemoteSpeaker(TextToSpeech):
         for request in requests:
             request.cancel()
         await asyncio.gather(*requests, return_exceptions=True)
-        await self._server.client.close()
+        for server in self.servers:
+            await server.client.close()
         await self._loop.shutdown_asyncgens()
 
 

@@ -13,6 +13,7 @@ from duplex.frames import FRAME_SAMPLES, SAMPLE_RATE, SILENT_FRAME, Pcm
 from duplex.models.base import Output, Stream
 from duplex.options import SessionOptions
 from duplex.system.share import TokenBucket
+from duplex.text.apologies import apology_for
 from duplex.text.reader import Reader, Word
 
 LOW_S = 0.8  # with less audio than this in hand, text is not left waiting for the end of its clause
@@ -27,6 +28,8 @@ Languages = Mapping[Voice, str]  # of the voices that are ready to speak
 
 class Synthesiser(Protocol):
     def submit(self, clause: Clause, need: Need) -> SynthesisJob: ...
+
+    def apology(self, voice: Voice, options: SessionOptions) -> SynthesisJob | None: ...
 
 
 def voice_for(voice: Voice, language: str | None, languages: Languages) -> Voice:
@@ -63,6 +66,7 @@ class SpeakerStream(Stream):
         self._jobs: deque[tuple[SynthesisJob, list[Word]]] = deque()  # whose audio has not all reached `_pcm`
         self._waste = TokenBucket(WASTE_PER_S, WASTE_BURST_S)
         self._pcm: Pcm = SILENT_FRAME[:0]
+        self._apology = synthesiser.apology(voice, options)
         self.stop()
 
     def stop(self) -> None:
@@ -74,12 +78,14 @@ class SpeakerStream(Stream):
         self._clauses = Clauses(Reader(self._options, self._languages.get(self._voice)))
         self._pcm = SILENT_FRAME[:0]
         self._captions: deque[Caption] = deque()
+        self._gave_up = False  # the rest of the text is dropped
         self._in_job = False  # some of the first job's audio has reached `_pcm`
         self._played = self._waited = self._pause = 0
 
     def configure(self, options: SessionOptions) -> None:
         self._options = options
         self._clauses.reader.configure(options, self._languages.get(self._voice))
+        self._apology = self._synthesiser.apology(self._voice, options)
 
     def restart(self, persona: Voice, forget: int) -> None:
         self._voice = persona
@@ -108,8 +114,35 @@ class SpeakerStream(Stream):
         return self._jobs[0][0].exception() if self._jobs and self._jobs[0][0].done() else None
 
     def say(self, text: str, final: bool) -> None:
-        self._clauses.add(text, final)
-        self._refill()
+        if not self._gave_up:
+            self._clauses.add(text, final)
+            self._refill()
+
+    def apologise(self, options: SessionOptions) -> None:
+        """The one that was made ahead, unless words are still to be said before it."""
+        if self.to_say or not self._play_apology():
+            self.say(f"\n{self._apology_text}", final=True)
+
+    def give_up(self) -> bool:
+        """Drop the script, for the voice has failed. Returns whether the apology is there to take its place."""
+        self.stop()
+        return self._play_apology()
+
+    def _play_apology(self) -> bool:
+        if not (job := self._apology) or not job.is_whole:
+            self._apology = self._synthesiser.apology(self._voice, self._options)  # one that failed is made again
+            return False
+        self._clauses.add("", final=True)
+        self._pcm, self._gave_up = np.concatenate([SILENT_FRAME[:0], *job.chunks]), True
+        words = self._apology_text.split()
+        last = len(job.clause.text.split())
+        self._captions += [Caption(f" {word}", job, min(at, last), self._played) for at, word in enumerate(words)]
+        return True
+
+    @property
+    def _apology_text(self) -> str:
+        voice = voice_for(self._voice, self._options.language, self._languages)
+        return apology_for(self._options, self._languages.get(voice, self._options.language))
 
     def _refill(self) -> None:
         self._collect()

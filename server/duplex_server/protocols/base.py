@@ -15,7 +15,7 @@ from duplex.frames import Pcm
 from duplex.options import SessionOptions
 from duplex.streaming.playout import PlayoutQueue
 from duplex.turns.values import Setup
-from duplex_server.gateway import CallRequest, Gateway
+from duplex_server.gateway import Caller, CallRequest, Gateway
 
 
 class LoadChatModel:
@@ -69,8 +69,8 @@ class Protocol(ABC):
     playout: PlayoutQueue | None = None  # if the server keeps count of what has been heard
     has_track = False  # its transport carries the audio, and its messages do not
 
-    def __init__(self, gateway: Gateway) -> None:
-        self.gateway = gateway
+    def __init__(self, gateway: Gateway, caller: Caller) -> None:
+        self.gateway, self.caller = gateway, caller
         self.request: CallRequest | None = None
         self.outgoing: deque[str | bytes] = deque()
         self.commands: deque[CallerCommand] = deque()  # with no outcome to wait for. They go ahead of `outgoing`

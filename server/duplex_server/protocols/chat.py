@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from duplex.errors import DuplexError
-from duplex.events import AudioEvent, ClientEvent, ErrorEvent, TextEvent
+from duplex.events import AudioEvent, ClientEvent, ErrorEvent, TextEvent, WarningEvent
 from duplex.frames import FRAME_MS, SILENT_FRAME, Pcm
 from duplex.models.base import ModelInfo
 from duplex.options import SessionOptions, check_session_options
 from duplex.streaming.opus import OpusDecoder, OpusEncoder
 from duplex.streaming.playout import Playout
-from duplex_server.gateway import CallRequest, Gateway
+from duplex_server.gateway import Caller, CallRequest, Gateway
 from duplex_server.protocols.base import Actions, Message, Protocol
 from duplex_server.protocols.voices import voice_for
 from duplex_server.reading import pieces
@@ -60,8 +60,8 @@ def _number(query: Mapping[str, str], name: str, kind: type) -> Any:
 
 
 class ChatProtocol(Protocol):
-    def __init__(self, gateway: Gateway, query: Mapping[str, str], metadata: Mapping[str, str]) -> None:
-        super().__init__(gateway)
+    def __init__(self, gateway: Gateway, caller: Caller, query: Mapping[str, str], metadata: Mapping[str, str]) -> None:
+        super().__init__(gateway, caller)
         self._query, self._metadata = query, metadata
         self._faults = 0
 
@@ -108,7 +108,7 @@ class ChatProtocol(Protocol):
                 self.play(event.pcm)
             case TextEvent():
                 self._send(Kind.TEXT, event.text.encode())
-            case ErrorEvent():
+            case ErrorEvent() | WarningEvent(code="option_overruled"):
                 self._send(Kind.ERROR, event.message.encode())
 
     def play(self, pcm: Pcm) -> None:

@@ -7,7 +7,7 @@ from duplex.errors import DuplexError
 from duplex.events import ClientEvent, ErrorEvent, WireEvent
 from duplex.streaming import wire
 from duplex.streaming.buffers import INBOX_ITEMS
-from duplex_server.gateway import CallRequest, Gateway
+from duplex_server.gateway import Caller, CallRequest, Gateway
 from duplex_server.protocols.base import Actions, Message, Protocol
 from duplex_server.reading import pieces
 
@@ -19,8 +19,8 @@ class NativeProtocol(Protocol):
     waits_for_start = "briefly"
     opening: wire.Start | wire.Resume
 
-    def __init__(self, gateway: Gateway, query: Mapping[str, str]) -> None:
-        super().__init__(gateway)
+    def __init__(self, gateway: Gateway, caller: Caller, query: Mapping[str, str]) -> None:
+        super().__init__(gateway, caller)
         self._query = query
 
     def expected_options(self) -> dict[str, Any] | None:

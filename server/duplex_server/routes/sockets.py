@@ -12,7 +12,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from duplex.errors import DuplexError
 from duplex.streaming import wire
 from duplex.system.share import metered
-from duplex_server.access import check_caller, check_origin
+from duplex_server.access import Admitted, check_caller, check_origin
 from duplex_server.driver import Driver, farewell, run_call
 from duplex_server.gateway import Gateway
 from duplex_server.protocols import chat
@@ -31,25 +31,25 @@ P = TypeVar("P", bound=Protocol)
 
 
 def routes(gateway: Gateway) -> list[WebSocketRoute]:
-    def allowed(socket: WebSocket) -> dict[str, object]:
+    def allowed(socket: WebSocket) -> Admitted:
         check_origin(socket, gateway.settings)
         return check_caller(socket, gateway.settings)
 
     def for_native(socket: WebSocket) -> NativeProtocol:
-        allowed(socket)
-        return NativeProtocol(gateway, socket.query_params)
+        return NativeProtocol(gateway, allowed(socket).caller, socket.query_params)
 
     def for_chat(socket: WebSocket) -> Protocol:
-        allowed(socket)
-        return chat.ChatProtocol(gateway, socket.query_params, metadata_of(socket))
+        return chat.ChatProtocol(gateway, allowed(socket).caller, socket.query_params, metadata_of(socket))
 
     def for_realtime(socket: WebSocket) -> Protocol:
         is_beta = bool(BETA_OFFERS & {socket.headers.get("openai-beta"), *socket.scope["subprotocols"]})
-        return realtime.RealtimeProtocol(gateway, socket.query_params, metadata_of(socket), [allowed(socket)], is_beta)
+        caller, granted, asked = allowed(socket)
+        return realtime.RealtimeProtocol(
+            gateway, caller, socket.query_params, metadata_of(socket), granted, asked, is_beta
+        )
 
     def for_live(socket: WebSocket) -> Protocol:
-        allowed(socket)
-        return live.LiveProtocol(gateway, metadata_of(socket))
+        return live.LiveProtocol(gateway, allowed(socket).caller, metadata_of(socket))
 
     return [
         WebSocketRoute(wire.PATH, partial(serve_socket, gateway, for_native, _run_or_resume)),
@@ -84,7 +84,7 @@ async def serve_socket(
 
 async def _run_or_resume(socket: Socket, protocol: NativeProtocol) -> None:
     """A new call runs in a task of its own, so that its first socket's handler can return when another takes over."""
-    async with farewell(socket, NativeProtocol(socket.gateway, {})):
+    async with farewell(socket, NativeProtocol(socket.gateway, protocol.caller, {})):
         await Driver(socket, protocol).start()
         if isinstance(opening := protocol.opening, wire.Resume):
             if not (call := socket.gateway.resumable.get(str(opening.token))):

@@ -13,9 +13,10 @@ from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.websockets import WebSocket
 
 from duplex.errors import DuplexError
-from duplex.streaming.twilio import PATH
+from duplex.streaming.twilio import PATH, sign_twilio_stream
+from duplex_server.access import is_local
 from duplex_server.driver import run_call
-from duplex_server.gateway import Gateway
+from duplex_server.gateway import Caller, Gateway
 from duplex_server.protocols.twilio import parameters, twiml
 from duplex_server.protocols.twilio.protocol import TwilioProtocol
 from duplex_server.routes.http import read_body
@@ -25,6 +26,7 @@ from duplex_server.transports.websocket import Socket
 
 MAX_FORM_BYTES, MAX_FIELDS = 2**16, 256
 NEXT_STEP_S = 5.0
+STREAM_WITHIN_S = 60.0
 
 log = logging.getLogger("duplex")
 
@@ -57,11 +59,12 @@ class NextSteps:
 
 def routes(gateway: Gateway) -> list[BaseRoute]:
     """A call's stream, and the request that follows it, have its id in their path so that a proxy can pair them."""
-    next_steps = NextSteps()
+    next_steps, seals = NextSteps(), parameters.Seals(gateway.settings.twilio_auth_tokens)
 
     def protocol_for(socket: WebSocket) -> TwilioProtocol:
         check_signature(socket, gateway.settings)
-        return TwilioProtocol(gateway, socket.path_params.get("call_sid"), next_steps.offer)
+        caller = Caller(trusted=not gateway.settings.twilio_auth_tokens and is_local(socket))
+        return TwilioProtocol(gateway, caller, socket.path_params.get("call_sid"), seals, next_steps.offer)
 
     async def run(socket: Socket, protocol: TwilioProtocol) -> None:
         """The call counts as a connection until Twilio has its next step, so a draining server waits too."""
@@ -107,4 +110,6 @@ def _connect(gateway: Gateway, request: Request, form: dict[str, str]) -> bytes:
         raise DuplexError("invalid_message", "The body must be Twilio's form for a voice call, with a CallSid.")
     custom = parameters.from_webhook(request.query_params, form)
     gateway.admit({})
+    for token in gateway.settings.twilio_auth_tokens[:1]:
+        custom = sign_twilio_stream(token, call_sid, custom, STREAM_WITHIN_S)
     return twiml.connect(f"{route_url(request, gateway.settings)}/{call_sid}", custom)

@@ -15,7 +15,7 @@ from duplex.errors import DuplexError
 from duplex.streaming import wire
 from duplex.system.share import pause
 from duplex_server import client_secrets
-from duplex_server.access import check_caller, check_key
+from duplex_server.access import check_caller, check_key, is_trusted
 from duplex_server.gateway import Gateway
 from duplex_server.protocols.live import protocol as live
 from duplex_server.protocols.live.config import read_config
@@ -40,6 +40,7 @@ class Expiry(Struct):
 class SecretRequest(Struct):
     expires_after: Expiry | None = None
     session: dict[str, Any] | None = None
+    identity: Annotated[dict[str, str], Meta(max_length=32)] = {}
 
 
 class WebRtcOffer(Struct):
@@ -79,27 +80,30 @@ class Routes:
     async def _make_secret(self, request: Request) -> Response:
         key = check_key(request, self._settings)
         asked = wire.typed(await _json(await read_body(request, MAX_BODY_BYTES) or b"{}"), SecretRequest, INVALID)
+        if asked.identity and not is_trusted(request, self._settings):
+            raise DuplexError(
+                "unauthorized", "An identity needs a server with an API key. Anyone can make this one's secrets."
+            )
         session = realtime.preview(self._gateway, asked.session or {})
         expires_at = int(time.time()) + (asked.expires_after or Expiry()).seconds
-        value = client_secrets.seal(key, expires_at, asked.session or {})
+        value = client_secrets.seal(key, expires_at, client_secrets.Secret(asked.session or {}, asked.identity))
         body = {"value": value, "expires_at": expires_at, "session": session}
         return JSONResponse(body, headers={"Cache-Control": "no-store"})
 
     async def _call_realtime(self, request: Request) -> Response:
-        granted, calls = check_caller(request, self._settings), self._require_calls()
+        (caller, granted, asked), calls = check_caller(request, self._settings), self._require_calls()
         sdp, session = await _offer_and_session(request)
         protocol = realtime.RealtimeProtocol(
-            self._gateway, request.query_params, metadata_of(request), [granted, session], route=CALLS
+            self._gateway, caller, request.query_params, metadata_of(request), granted, asked | session, route=CALLS
         )
         if isinstance(answer := await calls.answer(request, sdp, protocol), DuplexError):
             return refusal(answer)
         return Response(answer, 201, {"Location": f"{request.url.path}/{protocol.id}"}, "application/sdp")
 
     async def _call_live(self, request: Request) -> Response:
-        check_caller(request, self._settings)
-        calls = self._require_calls()
+        caller, calls = check_caller(request, self._settings).caller, self._require_calls()
         asked = wire.typed(await _json(await read_body(request, MAX_BODY_BYTES)), LiveRequest, INVALID)
-        protocol = live.LiveProtocol(self._gateway, metadata_of(request), read_config(asked.session))
+        protocol = live.LiveProtocol(self._gateway, caller, metadata_of(request), read_config(asked.session))
         if isinstance(answer := await calls.answer(request, asked.transport.sdp, protocol), DuplexError):
             return refusal(answer)
         return JSONResponse({"session": {"id": protocol.id}, "transport": {"type": "webrtc", "sdp": answer}}, 201)

@@ -34,7 +34,9 @@ def is_direction(commentary: str) -> bool:
 
 
 def prompt_is_locked() -> DuplexError:
-    return DuplexError("option_overruled", "The server's agent has set the prompt, so the client cannot add to it.")
+    return DuplexError(
+        "option_overruled", "The prompt and the agent's side of the history are not this caller's to add to."
+    )
 
 
 class Context:

@@ -15,7 +15,7 @@ from duplex.frames import FRAME_MS, SAMPLE_RATE, Pcm
 from duplex.options import SessionOptions, check_session_options
 from duplex.streaming import wire
 from duplex.streaming.playout import Playout
-from duplex_server.gateway import CallRequest, Gateway
+from duplex_server.gateway import Caller, CallRequest, Gateway
 from duplex_server.protocols.base import Actions, LoadChatModel, Message, Protocol
 from duplex_server.protocols.live import config as configs
 from duplex_server.protocols.live import messages
@@ -43,8 +43,10 @@ class LiveProtocol(Protocol):
     _config: messages.Config
     _delegations: ClientDelegations | ResponsesDelegations
 
-    def __init__(self, gateway: Gateway, metadata: Mapping[str, str], config: messages.Config | None = None) -> None:
-        super().__init__(gateway)
+    def __init__(
+        self, gateway: Gateway, caller: Caller, metadata: Mapping[str, str], config: messages.Config | None = None
+    ) -> None:
+        super().__init__(gateway, caller)
         self.waits_for_start = "no" if config else "long"
         self._given, self._metadata = config, metadata
         self._out, self._timeline = Outgoing(self.outgoing), Timeline()
@@ -75,14 +77,14 @@ class LiveProtocol(Protocol):
             if self.gateway.takes_tools:
                 yield LoadChatModel()  # a chat server is taken to support them until it has been asked
             self._delegations = ClientDelegations(self._out, self._timeline, by_tool=self.gateway.takes_tools)
-        options = self.expected_options() | configs.speech_options(config, self.gateway.info)
-        self._context = Context(config, takes_turns=options["mode"] == "turn")
+        options, needed = configs.speech_options(config, self.gateway.info), self.expected_options()
+        self._context = Context(config, takes_turns=needed["mode"] == "turn")
         options |= {
             "prompt": self._context.prompt,
             "tools": self._delegations.tools or None,
             "metadata": self._metadata,
         }
-        self.request = CallRequest("live", PATH, check_session_options(options))
+        self.request = CallRequest("live", PATH, check_session_options(options), granted=needed)
 
     def make_playout(self, options: SessionOptions) -> Playout:
         return Playout(lead_ms=FRAME_MS)
@@ -110,7 +112,9 @@ class LiveProtocol(Protocol):
             "audio.format": self.has_track and config.audio and config.audio.format,
             "client": config.client and not self.has_track,
             "safety_identifier": config.safety_identifier,
-            "input's developer messages": not (yield from self._context.begin()),
+            "input's developer messages" if self.caller.trusted else "input, except the user's": not (
+                yield from self._context.begin()
+            ),
         }
         event_id, self._event_id, self._begun = self._event_id, None, True
         out.send("session.started", event_id, session=self._resource)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import UNSET
@@ -13,12 +13,12 @@ from duplex.events import ClientEvent
 from duplex.options import check_session_options
 from duplex.runtime.mailbox import new_call_id
 from duplex.streaming import wire
-from duplex_server.gateway import CallRequest, Gateway
+from duplex_server.gateway import Caller, CallRequest, Gateway
 from duplex_server.protocols.base import Actions, LoadChatModel, Message, Protocol
 from duplex_server.protocols.models import lora_for
 from duplex_server.protocols.realtime import messages
 from duplex_server.protocols.realtime import session as sessions
-from duplex_server.protocols.realtime.items import Item, Response, error_message, event_id_of
+from duplex_server.protocols.realtime.items import Item, Response, error_fields, error_message, event_id_of
 from duplex_server.protocols.realtime.session import Json, codec_for, invalid
 from duplex_server.protocols.realtime.translator import Translator
 from duplex_server.reading import pieces
@@ -32,6 +32,7 @@ BETA = DuplexError(
     "This server speaks the current Realtime protocol, and a beta client will not recognise its audio events. "
     "Upgrade the client: in the openai package, use client.realtime and not client.beta.realtime.",
 )
+NOT_ALLOWED = DuplexError("not_allowed", "The server's agent decides when to speak.")
 
 log = logging.getLogger("duplex")
 
@@ -47,19 +48,21 @@ def preview(gateway: Gateway, settings: Json) -> Json:
 
 
 class RealtimeProtocol(Protocol):
-    """`settings` are sessions that came with the request, such as a client secret's. A later one wins."""
+    """`granted` is the session in a client secret, and `offered` one that came with a WebRTC offer."""
 
     def __init__(
         self,
         gateway: Gateway,
+        caller: Caller,
         query: Mapping[str, str],
         metadata: Mapping[str, str],
-        settings: Sequence[Json],
+        granted: Json,
+        offered: Json,
         is_beta: bool = False,
         route: str = PATH,
     ) -> None:
-        super().__init__(gateway)
-        self._settings, self._metadata = [{"model": query.get("model")}, *settings], metadata
+        super().__init__(gateway, caller)
+        self._settings, self._metadata = [{"model": query.get("model")}, granted, offered], metadata
         self._is_beta, self._route, self._joins_call = is_beta, route, route == PATH and "call_id" in query
         self._input = codec_for(sessions.PCM_TYPE)
         self._warned_of_tools = False
@@ -78,11 +81,12 @@ class RealtimeProtocol(Protocol):
                 "A WebSocket cannot join a WebRTC call here. Give the server an agent to run logic for its calls."
             )
         self._changes = [wire.typed(each, messages.SessionChanges, "invalid_value") for each in self._settings]
-        options = check_session_options(self.expected_options() | {"metadata": self._metadata})
-        options["lora"] = lora_for(
-            self.gateway.info, next((each.model for each in self._changes[::-1] if each.model), None)
-        )
-        self.request = CallRequest("realtime", self._route, options, fixed=("mode",))
+        info, secret = self.gateway.info, self._changes[1]
+        model = next((each.model for each in self._changes[::-1] if each.model), None)
+        options = check_session_options({"metadata": self._metadata, "lora": lora_for(info, model)})
+        granted, settings = sessions.granted_by(secret, info)
+        granted |= self.expected_options()
+        self.request = CallRequest("realtime", self._route, options, ("mode",), granted=granted, settings=settings)
 
     def configure(self) -> Actions:
         session = sessions.new_session(self.call.id, self.call.options.lora or self.gateway.info.name)
@@ -157,11 +161,16 @@ class RealtimeProtocol(Protocol):
         session = sessions.updated(
             out.session, changes, self.gateway.transcriber if self.call.options.transcribe else None
         )
-        settings = sessions.response_settings(session)
-        if "prompt" not in (yield Update(sessions.session_options(session, self.gateway.info))).options:
-            session.pop("instructions", None)
-        if (yield settings) != settings:
-            session |= {"tools": [], "tool_choice": "auto"}
+        if secret := self._changes[1].audio:
+            sessions.keep_formats(session, secret)
+        settings, options = sessions.response_settings(session), sessions.session_options(session, self.gateway.info)
+        yield Update(options)
+        refused = {name for name, value in options.items() if not sessions.is_in_force(name, value, self.call.options)}
+        allowed = yield settings
+        refused |= {
+            name for name in ("tools", "tool_choice", "max_tokens") if vars(allowed)[name] != vars(settings)[name]
+        }
+        sessions.take_back(session, refused, out.session, self.call.options)
         out.session, audio = session, session["audio"]
         if changes.audio and changes.audio.input and changes.audio.input.transcription is not UNSET:
             out.wants_transcripts = changes.audio.input.transcription is not None
@@ -240,7 +249,10 @@ class RealtimeProtocol(Protocol):
         out.begin_response(
             Response(codec, own["output_modalities"][0], asked.metadata or None, asked.conversation != "none")
         )
-        yield CreateResponse(settings)
+        if not (allowed := (yield CreateResponse(settings))):
+            out.end_response("failed", error=error_fields(NOT_ALLOWED))
+        elif out.response and (overruled := sessions.overruled_in(settings, allowed.settings)):
+            out.response.metadata = (out.response.metadata or {}) | {"overruled": overruled}
 
     def _cancel(self, response_id: str | None) -> Actions:
         response = self._out.response
@@ -251,7 +263,8 @@ class RealtimeProtocol(Protocol):
             raise DuplexError("response_cancel_not_active", "Cancellation failed: no active response found.")
 
     def _stop_response(self) -> Actions:
-        yield CancelResponse()
+        if not (yield CancelResponse()):  # a code that clients expect now and then, and so survive
+            raise DuplexError("response_cancel_not_active", "The server's agent cannot be interrupted now.")
         yield Barrier()
         if self._out.response:
             self._out.end_response("cancelled", "client_cancelled")
@@ -282,7 +295,9 @@ class RealtimeProtocol(Protocol):
         if item.fields["type"] == "function_call_output" and item.fields["call_id"] not in calls:
             raise DuplexError("invalid_tool_call_id", "There is no function call with that call_id.")
         self._out.announce(item, self._out.add(item, previous))
-        yield item.remembered()
+        if not (yield item.remembered()):  # an `error` event would end some clients' calls
+            del items[item.id]
+            self._out.send("conversation.item.deleted", item_id=item.id)
 
     def _truncate(self, item: Item, end_ms: int) -> Actions:
         if item.fields.get("role") != "assistant" or item.turn_id is None:
@@ -290,12 +305,14 @@ class RealtimeProtocol(Protocol):
         if not 0 <= end_ms <= item.audio_ms + OVERSHOOT_MS:
             raise invalid(f"audio_end_ms must be from 0 to {item.audio_ms}, the length of the item's audio.")
         item.fields["content"] = [{"type": "output_audio", "transcript": ""}]
+        played = yield Played(item.turn_id, end_ms)
+        end_ms = int(played.ms) if played else item.audio_ms
         self._out.send("conversation.item.truncated", item_id=item.id, content_index=0, audio_end_ms=end_ms)
-        yield Played(item.turn_id, end_ms)
 
     def _delete(self, item: Item) -> Actions:
+        if not (yield item.remembered(deleted=True)):
+            raise DuplexError("item_delete_invalid_item_id", "That item is not this caller's to delete.")
         del self._out.items[item.id]
         self._out.send("conversation.item.deleted", item_id=item.id)
         if item.fields.get("role") == "assistant" and item.turn_id is not None:
             yield Played(item.turn_id, 0)
-        yield item.remembered(deleted=True)

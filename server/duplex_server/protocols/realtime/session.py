@@ -11,15 +11,18 @@ from duplex.commands import ResponseSettings
 from duplex.errors import DuplexError
 from duplex.frames import SAMPLE_RATE
 from duplex.models.base import ModelInfo
-from duplex.options import check_session_options
+from duplex.options import SessionOptions, check_session_options
 from duplex.streaming.codec import Codec, Encoding
 from duplex.tools import Tool, as_tools
+from duplex_server.protocols.models import lora_for
 from duplex_server.protocols.realtime.messages import (
+    Audio,
     AudioInput,
     AudioOutput,
     Format,
     Function,
     ReplySettings,
+    SessionChanges,
     TurnDetection,
 )
 from duplex_server.protocols.voices import voice_for
@@ -31,6 +34,13 @@ PCM = {"type": PCM_TYPE, "rate": SAMPLE_RATE}
 ENCODINGS: dict[str, Encoding] = {"audio/pcm": "s16", "audio/pcmu": "pcmu", "audio/pcma": "pcma"}
 SERVER_VAD = {"type": "server_vad", "silence_duration_ms": 500, "create_response": True, "interrupt_response": True}
 SEMANTIC_VAD = {"type": "semantic_vad", "eagerness": "auto", "create_response": True, "interrupt_response": True}
+TURN_OPTIONS = {"endpointing", "silence_ms", "auto_respond", "barge_in"}
+SESSION_FIELDS = {
+    "prompt": "instructions",
+    "tools": "tools",
+    "tool_choice": "tool_choice",
+    "max_tokens": "max_output_tokens",
+}
 EAGERNESS_MS = {"high": 320, "medium": 480, "auto": 480, "low": 960}  # the shortest silence that ends a turn
 
 
@@ -117,6 +127,52 @@ def session_options(session: Json, model: ModelInfo) -> dict[str, Any]:
         options |= {"silence_ms": silence_ms, "barge_in": detection["interrupt_response"]}
         options["endpointing"] = "semantic" if detection["type"] == "semantic_vad" else "vad"
     return {**check_session_options(options), "voice": voice_for(model, output.get("voice"))}
+
+
+def granted_by(secret: SessionChanges, model: ModelInfo) -> tuple[dict[str, Any], ResponseSettings]:
+    """What a secret sets, and so its holder cannot change."""
+    blank = new_session("", model.name)
+    session = updated(blank, secret, "any")
+    options, usual = session_options(session, model), session_options(blank, model)
+    names = {name for name in options if options[name] != usual.get(name)}
+    if secret.audio and secret.audio.input and secret.audio.input.turn_detection is not UNSET:
+        names |= TURN_OPTIONS & options.keys()
+    granted = {name: options[name] for name in names} | {"lora": lora_for(model, secret.model)}
+    return check_session_options(granted | {"tools": None if secret.tools is None else ()}), response_settings(session)
+
+
+def keep_formats(session: Json, secret: Audio) -> None:
+    for side, granted in (("input", secret.input), ("output", secret.output)):
+        if granted and granted.format:
+            session["audio"][side]["format"] = _format(granted.format)
+
+
+def is_in_force(name: str, value: Any, options: SessionOptions) -> bool:
+    return value is None or bool(getattr(options, name) == value)
+
+
+def take_back(session: Json, refused: set[str], before: Json, options: SessionOptions) -> None:
+    """Undo the changes that stand for options that were refused. An agent's prompt and tools are never shown."""
+    audio, was = session["audio"], before["audio"]
+    places = {name: (session, before, field) for name, field in SESSION_FIELDS.items()}
+    places |= {name: (audio["output"], was["output"], name) for name in ("voice", "speed")}
+    places |= dict.fromkeys(TURN_OPTIONS - {"barge_in"}, (audio["input"], was["input"], "turn_detection"))
+    for name in refused & places.keys():
+        now, earlier, field = places[name]
+        now.pop(field, None)
+        now |= {field: earlier[field]} if field in earlier else {}
+    if detection := audio["input"]["turn_detection"]:
+        in_force = {"interrupt_response": options.barge_in, "create_response": options.auto_respond}
+        audio["input"]["turn_detection"] = detection | in_force
+    if transcription := audio["input"]["transcription"]:
+        transcription |= {"language": None} if "language" in refused else {}
+        transcription |= {"prompt": None, "keywords": None} if "vocabulary" in refused else {}
+
+
+def overruled_in(asked: ResponseSettings, allowed: ResponseSettings) -> str:
+    """The fields of a `response.create` that had no effect."""
+    fields = {"instructions": "instructions", "history": "input"} | SESSION_FIELDS
+    return ", ".join(field for name, field in fields.items() if vars(asked).get(name) != vars(allowed).get(name))
 
 
 def response_settings(session: Json) -> ResponseSettings:

@@ -16,8 +16,8 @@ from duplex.options import SessionOptions
 from duplex.streaming import twilio, wire
 from duplex.streaming.codec import Codec
 from duplex.streaming.playout import PlayoutQueue
-from duplex.streaming.twilio import BYTES_PER_MS, MEDIA_FORMAT, PATH
-from duplex_server.gateway import CallRequest, Gateway, HungUp
+from duplex.streaming.twilio import BYTES_PER_MS, MEDIA_FORMAT, PATH, PHONE_FIELDS, SEAL
+from duplex_server.gateway import Caller, CallRequest, Gateway, HungUp
 from duplex_server.protocols.base import Actions, Message, Protocol
 from duplex_server.protocols.twilio import parameters, twiml
 from duplex_server.protocols.twilio.packets import Packets
@@ -62,9 +62,16 @@ class TwilioProtocol(Protocol):
 
     tag, waits_for_start, reads_while_ringing = "event", "briefly", True
 
-    def __init__(self, gateway: Gateway, signed_sid: str | None, next_step: Callable[[str, bytes], None]) -> None:
-        super().__init__(gateway)
-        self._signed_sid, self._next_step = signed_sid, next_step
+    def __init__(
+        self,
+        gateway: Gateway,
+        caller: Caller,
+        signed_sid: str | None,
+        seals: parameters.Seals,
+        next_step: Callable[[str, bytes], None],
+    ) -> None:
+        super().__init__(gateway, caller)
+        self._signed_sid, self._seals, self._next_step = signed_sid, seals, next_step
         self._codec, self._packets, self._queue = Codec("pcmu"), Packets(), PlayoutQueue(MARK_LAG_MS)
         self._keys: deque[str] = deque(maxlen=MAX_EARLY_KEYS)
         self._answered, self._bad_messages = False, 0
@@ -82,9 +89,21 @@ class TwilioProtocol(Protocol):
         if self._signed_sid not in (None, start.call_sid):
             raise DuplexError("invalid_signature", "This URL was signed for another call.")
         self.call_sid, self._stream_sid = start.call_sid, start.stream_sid
+        custom, has_tokens = start.custom_parameters or {}, bool(self.gateway.settings.twilio_auth_tokens)
+        if is_sealed := has_tokens and (SEAL in custom or self._signed_sid is not None):
+            try:
+                self._seals.check(start.call_sid, custom)
+            except DuplexError as error:
+                log.warning("A phone call was refused. %s", error.message)
+                raise
         ids = {"call_sid": start.call_sid, "account_sid": start.account_sid or ""}
-        options = parameters.session_options((start.custom_parameters or {}) | ids)
-        self.request = CallRequest("twilio", PATH, options, transfer=self._transfer_to)
+        options = parameters.session_options({name: value for name, value in custom.items() if name != SEAL} | ids)
+        if is_sealed:
+            self.caller = Caller(identity={k: v for k, v in options["metadata"].items() if k in PHONE_FIELDS})
+        elif not self.caller.trusted:
+            log.warning("A stream's parameters are not signed, so who is calling is unknown. See docs/phone.md.")
+        asked, granted = ({}, options) if is_sealed else (options, {})
+        self.request = CallRequest("twilio", PATH, asked, transfer=self._transfer_to, granted=granted)
 
     def _transfer_to(self, to: str) -> None:
         self.transfer = twiml.dial(to)

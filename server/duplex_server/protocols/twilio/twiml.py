@@ -12,10 +12,15 @@ NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")  
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
+def as_written(text: str) -> str:
+    """As it will be after a trip through TwiML."""
+    return NOT_XML.sub(REPLACEMENT, text)
+
+
 def document(*verbs: Element) -> bytes:
     response = Element("Response")
     response.extend(verbs)
-    return f'<?xml version="1.0" encoding="UTF-8"?>{NOT_XML.sub(REPLACEMENT, tostring(response, "unicode"))}'.encode()
+    return f'<?xml version="1.0" encoding="UTF-8"?>{as_written(tostring(response, "unicode"))}'.encode()
 
 
 def connect(url: str, parameters: Mapping[str, str]) -> bytes:
