@@ -17,6 +17,7 @@ from duplex.turns.table import TRANSITIONS
 from duplex_clients.cli.main import main
 from tests.agent.test_tools import with_chat
 from tests.support.audio import tone
+from tests.support.carrier import SIGNED, Carrier
 from tests.support.chat_server import RuleChat, call, chat_server, running_app
 from tests.support.cli import ROOT, duplex
 from tests.support.conversation import of_type
@@ -62,7 +63,7 @@ def test_python_examples_run(page, tmp_path):
 @pytest.fixture
 def guide():
     """The names that the guide to agents defines, on a scripted model, and the one example that is a whole program."""
-    clinic, alone, mounted, caller, menu = blocks("python", "README.md", "agents.md")
+    clinic, alone, mounted, caller, menu, payments = blocks("python", "README.md", "agents.md")
     engine, names = with_chat({"book": [call("book", day="Friday", patient="Anna")]}), {}
 
     def scripted_engine(model, **options):
@@ -70,7 +71,7 @@ def guide():
         return engine
 
     with mock.patch("duplex.Engine", scripted_engine):
-        exec(clinic + alone + mounted + menu, names)
+        exec(clinic + alone + mounted + menu + payments, names)
     return SimpleNamespace(**names, caller=caller)
 
 
@@ -96,6 +97,14 @@ def test_the_readmes_agent_passes_the_manuals_tests(tmp_path):
     assert result.stdout.count("book Booked for Anna") == 2 and "2 passed" in result.stdout, (
         result.stdout + result.stderr
     )
+
+
+async def test_the_guides_payment_takes_keys_in_private(guide):
+    with running_app(guide.engine.asgi(agent=guide.payments, **SIGNED)) as port:
+        async with Carrier(f"http://127.0.0.1:{port}") as phone:
+            await phone.press("4111#")
+            assert [verb.tag for verb in await phone.next_verbs()] == ["Hangup"]
+    assert len(phone.heard) > 15 * 640 and not guide.engine.chat.requests
 
 
 async def test_the_guides_menu_needs_no_chat_model(guide):

@@ -24,7 +24,8 @@ def each_release(*files):
 
 def pinned(path, part):
     """That part of a release's surface, less the names that the changelog's "Removed" table gives up."""
-    removed = re.findall(r"^\| (.*?) \|", (surface.SOURCE / "CHANGELOG.md").read_text("utf-8"), re.MULTILINE)
+    tables = re.findall(r"^\| Removed \|.*?\n\n", (surface.SOURCE / "CHANGELOG.md").read_text("utf-8"), re.M | re.S)
+    removed = re.findall(r"^\| (.*?) \|", "".join(tables), re.MULTILINE)
     names, given_up = json.loads(path.read_text())[part], set(re.findall("`(.*?)`", " ".join(removed)))
     kept = [name for name in names if re.split("[ .]", name)[-1] not in given_up]
     return {name: names[name] for name in kept} if isinstance(names, dict) else set(kept)
@@ -67,7 +68,9 @@ def test_options_flags_variables_and_codes_remain(path):
         flags[name][-1] = "_AppendAction"  # each still takes one value, and may now be repeated
     assert as_seen_by(flags, now) == flags
     assert not pinned(path, "variables") - set(surface.variables())
-    assert not pinned(path, "codes") - surface.source_strings() - set(surface.option_names())
+    assert (
+        not pinned(path, "codes") - surface.source_strings() - {name.split(".")[1] for name in surface.option_names()}
+    )
 
 
 @each_release("surface.json")
