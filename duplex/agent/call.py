@@ -18,6 +18,9 @@ class AgentsCall(Protocol):
     def tell(self, event: ClientEvent) -> None:
         """To the client."""
 
+    def note(self, event: ClientEvent) -> None:
+        """To the server's agent and the recording, for what the client knows already."""
+
     def instruct(self, command: Command) -> None:
         """To the conversation."""
 

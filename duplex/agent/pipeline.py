@@ -168,9 +168,12 @@ class Pipeline:
                 history.edit(event.turn_id, responder.asides.rest_of(event.turn_id, heard))
             case Privacy():
                 self._privacy = event
-            case AddMessage() if self._privacy.on:
-                pass
-            case AddMessage() | AddToolCall() | ToolResult():
+            case AddMessage(_, role, text):
+                if role == "user" and text:
+                    self._call.note(TranscriptEvent(text=text, role="user", turn_id=0, final=True))
+                if not self._privacy.on:
+                    history.take(event)
+            case AddToolCall() | ToolResult():
                 history.take(event)
             case UserPaused() if self._backends.speculates and self._call.options.realtime:
                 self._awaited = event
@@ -237,4 +240,5 @@ class Pipeline:
     async def _answer(self, wanted: ReplyWanted) -> None:
         if self._awaited is wanted and self._responder:
             unheard, self._turn.unheard = self._turn.unheard, False
-            self._responder.answer(wanted, unheard)
+            is_for_that_turn = not wanted.requested or wanted.settings is not None  # a protocol's own push-to-talk
+            self._responder.answer(wanted, unheard and is_for_that_turn)

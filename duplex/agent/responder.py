@@ -16,7 +16,7 @@ from duplex.agent.toolbox import EngineTools, Toolbox
 from duplex.agent.user_turn import Listener
 from duplex.backends.llm.base import DEFAULT_PROMPT, Chat, ChatRequest, Message
 from duplex.commands import AnswerText, Anticipate, Lap, PrivateWords, ResponseSettings, Say, SayAtPause
-from duplex.events import ErrorEvent, ReplyWanted, ResponseDone, ResponseText, ToolCall
+from duplex.events import ErrorEvent, ReplyWanted, ResponseDone, ResponseText, ToolCall, TranscriptEvent
 from duplex.tools import Tool, parse_arguments
 
 MAX_ROUNDS = 8  # of tool calls in one reply; then the model must answer in words
@@ -148,7 +148,16 @@ class Responder:
         self._call.instruct(AnswerText(wanted.reply, "", final=True, withdrawn=done.awaits_client, failed=failed))
 
     async def _write(self, prompt: str | None, settings: ResponseSettings) -> None:
-        done = await self._converse(prompt, settings, lambda text: self._call.tell(ResponseText(text)))
+        def write(text: str) -> None:
+            written.append(text)
+            self._call.tell(ResponseText(text))
+
+        written = list[str]()
+        try:
+            done = await self._converse(prompt, settings, write)
+        finally:
+            if text := "".join(written).strip():
+                self._call.note(TranscriptEvent(text=text, role="agent", turn_id=0, final=True))
         self._call.tell(dataclasses.replace(done, spoken=False))
 
     async def _tell_results(self) -> None:

@@ -73,8 +73,8 @@ class Toolbox:
             self.take_result(ToolResult(call_id, error="The call ended."))
 
     async def _run(self, tool: Tool | None, call: ToolCall) -> None:
-        """Its start and its end are always told and logged. A name that the model made up may be a caller's words."""
-        arguments, private, began = parse_arguments(call.arguments), tool and tool.private, time.monotonic()
+        """Its start and its end are always told and logged. An unknown tool may be a private one, misspelt."""
+        arguments, private, began = parse_arguments(call.arguments), tool is None or tool.private, time.monotonic()
         shown, fields = {} if private else arguments or {}, {"session": self._call.id, "tool": tool and tool.name}
         self._call.tell(ToolStarted(call.id, call.name, shown))
         log.info("tool started", extra={"fields": fields})
@@ -87,7 +87,7 @@ class Toolbox:
         if error is not None:
             self.failed.add(call.id)
         event = ToolEvent(id=call.id, name=call.name, arguments=shown, result=result, error=error)
-        self._call.tell(event.redacted() if private else event)
+        self._call.tell(event.redacted() if tool and private else event)
         fields |= {"ok": error is None, "seconds": round(time.monotonic() - began, 1)}  # type: ignore[dict-item]
         log.info("tool ended", extra={"fields": fields})
 

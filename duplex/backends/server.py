@@ -32,7 +32,7 @@ MAX_STREAM_BYTES = 2**23
 KEEP_ALIVE_S = 120.0  # the library's 5 s is less than the time between turns
 MIN_RETRY_AFTER_S, MAX_RETRY_AFTER_S = 0.25, 60.0
 WATCH_S = 3.0
-DOWN_AFTER_FAILURES = 3
+DOUBT_AFTER_FAILURES = 3
 REQUEST_WAS_BAD = (400, 413, 422)
 
 T = TypeVar("T")
@@ -125,14 +125,18 @@ class OpenAIServer:
         self.failures += failure is not None
         if failure is None or failure.status not in REQUEST_WAS_BAD:
             self._failures_running = self._failures_running + 1 if failure else 0
-            self._set_down(bool(failure) and (self.is_down or self._failures_running >= DOWN_AFTER_FAILURES))
+        if failure is None:
+            self._set_down(False)
 
     async def watch(self, try_out: Callable[[], Awaitable[object]]) -> None:
-        """Notice when it can no longer be reached. Once it is down, only `try_out`, a real request, brings it back."""
+        """Notice when it can no longer be reached. After failures, `try_out`, a real request, decides.
+
+        Calls' own failures never do, or one caller could take it from all the others.
+        """
         while True:
             await asyncio.sleep(WATCH_S)
             try:
-                if self.is_down:
+                if in_doubt := self.is_down or self._failures_running >= DOUBT_AFTER_FAILURES:
                     await try_out()
                     self.note(None)
                 else:
@@ -142,7 +146,7 @@ class OpenAIServer:
             except openai.APIStatusError as error:  # it need not have that route
                 self._set_down(error.status_code in (502, 504) or self.is_down)
             except (DuplexError, TimeoutError, ValueError, openai.APIError):
-                pass  # it is still down, or only busy
+                self._set_down(in_doubt)  # otherwise it is only busy
 
     def _set_down(self, is_down: bool) -> None:
         if is_down != self.is_down:

@@ -164,6 +164,9 @@ class CallHandle(Link):
         if isinstance(command, commands.Update) and "tools" in command.options and self.options.client_tools:
             tools = beside(command.options["tools"], [tool for tool in self.options.tools if not tool.invoke])
             command = commands.Update(command.options | {"tools": tools})
+        self._rights.agents_blocks += isinstance(command, commands.BeginPrivate) - isinstance(
+            command, commands.EndPrivate
+        )
         await self._obey(command)
         if isinstance(command, commands.Update):
             self._rights.locked |= command.options.keys()
@@ -313,6 +316,9 @@ class CallHandle(Link):
 
     def tell(self, event: ClientEvent) -> None:
         self.outbox.put(event)
+
+    def note(self, event: ClientEvent) -> None:
+        self.outbox.show_observers(event)
 
     def instruct(self, command: Command) -> None:
         self._mailbox.inbox.put(command)

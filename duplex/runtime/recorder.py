@@ -103,7 +103,7 @@ class Recording:
         self._tools_running += isinstance(event, ToolStarted) - isinstance(event, ToolEvent)
 
     def _is_private(self, turn_id: int | None) -> bool:
-        return self._privacy.on if turn_id is None else turn_id in self._privacy.turn_ids
+        return turn_id in self._privacy.turn_ids if turn_id else self._privacy.on
 
     def _line(self, event: Event) -> dict[str, Any]:
         line = public_fields(event)

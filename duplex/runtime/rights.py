@@ -52,6 +52,7 @@ class Rights:
         self.trusted, self.locked = trusted, {*locked, *(["tools"] if settings.tools else [])}
         self._has_agent, self._settings = has_agent, settings
         self._confined = not trusted and (has_agent or bool(self.locked & {"prompt", "tools"}))
+        self.agents_blocks = self._callers_blocks = 0  # private ones that are open
         self._turns: deque[SentTurn] = deque(maxlen=KEPT)
         self._calls: deque[ToolCall] = deque(maxlen=KEPT)
         self._written: deque[str] = deque([""], maxlen=KEPT)  # replies in text
@@ -96,14 +97,18 @@ class Rights:
 
     def _may_send(self, command: CallerCommand, options: SessionOptions) -> bool:
         kind = type(command)
-        if kind in (commands.BeginPrivate, commands.EndPrivate):
-            return self.trusted and not self._has_agent
+        if self.trusted and kind is commands.BeginPrivate:
+            self._callers_blocks += 1
+        elif kind is commands.EndPrivate:  # it can end only its own
+            is_open, self._callers_blocks = self._callers_blocks > 0, max(0, self._callers_blocks - 1)
+            return is_open
         if self.trusted or kind in ANYONES_COMMANDS:
             return True
         if kind in (commands.Interrupt, commands.CancelResponse):
             return bool(options.barge_in) or not self._has_agent
         if kind in (commands.Respond, commands.RespondAtPause):  # not if the agent's own logic does the talking
-            return options.auto_respond or not (self._has_agent and "auto_respond" in self.locked)
+            is_agents_choice = self._has_agent and "auto_respond" in self.locked and not options.auto_respond
+            return not (is_agents_choice or self.agents_blocks)
         if kind in (commands.Say, AddMessage, AddToolCall):
             return not self._confined or self._is_its_own(command)
         return False
@@ -135,9 +140,10 @@ class Rights:
         if "prompt" in self.locked:
             history = asked.history and tuple(edit for edit in asked.history if not _is_instruction(edit))
             limits["prompt"] = {"briefing": "", "instructions": "", "history": history}
+        if self._confined or granted.max_tokens:
+            limits["max_tokens"] = {"max_tokens": granted.max_tokens}
         if self._confined:
             limits["prompt"] = {"briefing": "", "instructions": "", "history": None}
-            limits["max_tokens"] = {"max_tokens": granted.max_tokens}
             tools = (*asked.tools, *options.tools, *shared_tools)
             own = {tool.name for tool in tools} - {tool.name for tool in tools if tool.invoke}
             if not (isinstance(asked.tool_choice, dict) and asked.tool_choice["name"] in own):

@@ -100,6 +100,12 @@ class Outbox(EventQueue[ClientEvent]):
             for observer in self.observers:
                 observer(event)
 
+    def show_observers(self, event: ClientEvent) -> None:
+        """And not the client."""
+        with self._lock:
+            for observer in self.observers:
+                observer(event)
+
     def cancel_say(self, say_id: int) -> None:
         self.cancelled_say = max(self.cancelled_say, say_id)
         self.changed.notify()

@@ -6,7 +6,7 @@ import traceback
 
 from duplex.errors import DuplexError
 
-ABOUT_CODE = (NameError, AttributeError, ImportError)  # their messages hold only a program's own names
+ABOUT_CODE = (NameError, ImportError)  # their messages hold only a program's own names
 ABOUT_SETTINGS = ("invalid_option", "tools_unsupported", "transfer_unsupported", "unknown_voice")
 
 

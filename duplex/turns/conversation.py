@@ -289,6 +289,7 @@ class Conversation:
                 self._awaited.begin()
             case commands.Clear():
                 self._user.forget_turn()
+                self._private.holds_audio = False
                 machine.commit("cleared", answer=False)
             case commands.Respond():
                 self._settings = command.settings if isinstance(command, commands.CreateResponse) else None
@@ -297,8 +298,7 @@ class Conversation:
                 machine.interrupt()
                 self._deferred.drop_unfinished()
             case commands.BeginPrivate() | commands.EndPrivate():
-                self._private.obey(command, machine.now_ms)
-                machine.private = self._user.hidden = self._private.hides_user
+                self._private.obey(command, machine.now_ms, bool(self._user.uncommitted))
             case commands.Say() if not self._deferred.must_wait(command):
                 self._say(command)
             case commands.Say():
@@ -327,6 +327,7 @@ class Conversation:
                 self._emit(command)
             case commands.End():
                 self._end()
+        machine.private = self._user.hidden = self._private.hides_user
         if machine.owes_speech and isinstance(
             command, commands.Commit | commands.End | commands.Respond | commands.Say
         ):
@@ -411,7 +412,7 @@ class Conversation:
         self._idle.reset()
         if event.kind == "user_ended":
             self._user.end_turn()
-        self._private.boundary(event, more_to_say=bool(self._deferred))
+        self._private.boundary(event)
         self._machine.private = self._user.hidden = self._private.hides_user
         if event.kind == "user_ended" and (typed := self._typed):
             said = TranscriptEvent(text=typed.text, role="user", turn_id=event.turn_id, final=True)
@@ -432,9 +433,9 @@ class Conversation:
         match notice:
             case Notice.AGENT_STOPPED:
                 self._playback.fade_out()
-                self._script.stop()
+                self._stop_script()
             case Notice.USER_SPEAKING if self._script.is_answer:  # it has not been heard, and is now out of date
-                self._script.stop()
+                self._stop_script()
             case Notice.USER_SPEAKING if self._chat_replies:  # and so is one begun at their last pause
                 self._emit(ReplyCancelled())
             case Notice.USER_PAUSED if self._chat_replies:
@@ -454,6 +455,10 @@ class Conversation:
                     self._deferred.results = ""  # the chat model is about to give them afresh
                     self._script.expect_answer(machine.replies)
                     self._emit(ReplyWanted(machine.replies, options.prompt, machine.requested, settings))
+
+    def _stop_script(self) -> None:
+        self._script.stop()
+        self._private.script_stopped(more_to_say=bool(self._deferred))
 
     def _between_replies(self) -> None:
         """Encoding and a new persona would hold up a running reply, so they wait for here."""

@@ -12,6 +12,7 @@ KEPT_TURNS = 256  # more than can wait for the transcriber
 
 class PrivateTurns:
     def __init__(self, emit: Callable[[Privacy], None]) -> None:
+        self.holds_audio = False  # push-to-talk audio from a block waits for a turn
         self._emit = emit
         self._blocks = 0  # that are open
         self._ended_ms = -math.inf
@@ -21,13 +22,14 @@ class PrivateTurns:
 
     @property
     def hides_user(self) -> bool:
-        return bool(self._blocks or (self._user_turn and self._user_turn in self._private))
+        return bool(self._blocks or self.holds_audio or (self._user_turn and self._user_turn in self._private))
 
-    def obey(self, command: BeginPrivate | EndPrivate, now_ms: int) -> None:
+    def obey(self, command: BeginPrivate | EndPrivate, now_ms: int, has_uncommitted: bool) -> None:
         if isinstance(command, BeginPrivate):
             self._blocks += 1
         elif self._blocks:
             self._blocks, self._ended_ms = self._blocks - 1, now_ms
+            self.holds_audio = has_uncommitted and not self._user_turn
         self._announce(self._user_turn if self._blocks else 0)
 
     def script_grew(self, is_private: bool = False) -> None:
@@ -36,13 +38,17 @@ class PrivateTurns:
             self._script_is_private = True
             self._announce(self._agent_turn)
 
-    def boundary(self, event: TurnEvent, more_to_say: bool) -> None:
+    def script_stopped(self, more_to_say: bool) -> None:
+        self._script_is_private &= more_to_say
+
+    def boundary(self, event: TurnEvent) -> None:
         """Call this before the event is sent."""
         match event.kind:
             case "user_started":
                 self._user_turn = event.turn_id
-                if self._blocks or event.at_ms < self._ended_ms:
+                if self._blocks or self.holds_audio or event.at_ms < self._ended_ms:
                     self._announce(event.turn_id)
+                self.holds_audio = False
             case "agent_started":
                 self._agent_turn = event.turn_id
                 if self._blocks or self._script_is_private:
@@ -53,7 +59,6 @@ class PrivateTurns:
                 self._user_turn = 0
             case "agent_ended":
                 self._agent_turn = 0
-                self._script_is_private &= more_to_say
 
     def _announce(self, turn_id: int) -> None:
         if turn_id and turn_id not in self._private:

@@ -163,9 +163,35 @@ async def test_a_server_that_answers_only_errors_is_down_until_a_real_request_wo
                     await turn(session)
             tried = backends.asked["llm"]
             await eventually(lambda: backends.asked["llm"] > tried + 2)
-            assert server.is_down
+            await eventually(lambda: server.is_down)
             backends.always.clear()
             await eventually(lambda: not server.is_down)
+
+
+async def test_one_callers_failures_take_no_server_from_the_others(monkeypatch):
+    monkeypatch.setattr("duplex.backends.server.WATCH_S", 0.2)
+    with cascade(backends := Backends()) as engine:
+        async with engine:
+            [server] = engine._runtime.servers["llm"]
+            for _ in range(3):
+                server.note(server.failure("sent an empty answer"))
+            tried = backends.asked["llm"]
+            assert not server.is_down
+            await eventually(lambda: backends.asked["llm"] > tried and not server._failures_running)
+            assert not server.is_down
+
+
+async def test_a_failed_transcript_does_not_spoil_a_reply_that_the_app_asks_for():
+    async def fail(pcm):
+        raise DuplexError("transcription_failed", "No.")
+
+    engine = with_chat({})
+    engine.backends.transcriber.words = fail
+    async with engine, engine.session(auto_respond=False, realtime=False) as session:
+        await session.send(joined(ONE, silence(1)))
+        await until(session, "transcript")
+        await session.respond()
+        assert (await session.reply()).text == "Anything else?"
 
 
 async def test_an_answerer_that_hangs_or_says_nothing_gets_the_apology(monkeypatch):

@@ -12,10 +12,11 @@ from duplex import DuplexError, DuplexSession, tool
 from duplex.commands import PressKey
 from tests.agent.test_tools import with_chat
 from tests.support.audio import joined, silence
+from tests.support.carrier import SIGNED, Carrier
 from tests.support.chat_server import call
 from tests.support.conversation import of_type, until
 from tests.support.hearing import ONE, TWO
-from tests.support.server import serving
+from tests.support.server import eventually, serving
 
 CARD = "4111"
 
@@ -33,7 +34,7 @@ def kept(tmp_path, caplog):
 
 
 def lines(folder, kind):
-    return [line for line in map(json.loads, next(folder.glob("*.jsonl")).open()) if line["type"] == kind]
+    return [line for path in folder.glob("*.jsonl") for line in map(json.loads, path.open()) if line["type"] == kind]
 
 
 def loud_seconds(folder):
@@ -91,6 +92,60 @@ async def test_a_turn_that_outlasts_the_block_is_private_to_its_end_and_the_next
     assert [message["content"] for message in engine.chat.requests[-1].messages[1:]] == ["one"]
 
 
+async def test_push_to_talk_audio_from_a_block_is_private_though_it_is_committed_later(tmp_path, kept):
+    engine = hears_the_card_for_two(with_chat({}, record=tmp_path))
+    async with engine, engine.session(endpointing="manual", greeting="word " * 20) as session:
+        await until(session, "agent_started")
+        async with session.private():
+            await session.send(TWO)
+        await session.commit()
+        while CARD not in (await until(session, "transcript"))[-1].text:
+            pass
+        await until(session, "agent_ended")
+        await session.send_text("Thanks.")
+        await session.reply()
+    assert f" {CARD} " not in kept() + str(engine.chat.requests) and engine.chat.requests
+
+
+async def test_a_private_say_stays_so_while_a_phone_is_still_playing_the_last_turn(tmp_path, kept):
+    said = []
+
+    async def agent(call):
+        async with call.answer(greeting="Hello there.") as session:
+            await until(session, "dtmf")
+            async with session.private():
+                await session.say(f"It is card {CARD} card.")
+            said.append(None)
+            said.extend([event.text async for event in session if event.type == "transcript"])
+
+    with serving(with_chat({}, agent=agent, record=tmp_path), **SIGNED) as server:
+        async with Carrier(server.http) as phone:
+            phone.playing = False
+            calls = server.runtime.worker.calls
+            await eventually(lambda: any(each.conversation._machine._ends_for for each in list(calls.values())))
+            await phone.press("1")
+            await eventually(lambda: said)
+            await asyncio.sleep(0.2)  # for the worker to take it
+            phone.playing = True
+            await eventually(lambda: len(lines(tmp_path, "transcript")) == 2)
+    assert CARD in said[-1] and f" {CARD} " not in kept()
+
+
+async def test_a_trusted_callers_block_holds_on_a_server_with_an_agent(tmp_path, kept):
+    async def agent(call):
+        async with call.answer() as session:
+            await until(session, "agent_ended")
+
+    engine = with_chat({}, agent=agent, record=tmp_path)
+    with serving(engine) as server:
+        async with DuplexSession.connect(server.url, realtime=False) as session:
+            async with session.private():
+                await session.send_text(f"card {CARD} card")
+            await session.send_text("Thanks.")
+            assert not of_type((await session.reply()).events, "warning")
+    assert f" {CARD} " not in kept() + str(engine.chat.requests)
+
+
 async def test_a_private_say_inside_a_tool_is_kept_nowhere_and_the_result_is_still_told(tmp_path, kept):
     async def read_back():
         async with session.private():
@@ -137,11 +192,12 @@ async def test_only_the_model_sees_a_private_tools_arguments_and_result(tmp_path
     def charge(card: str):
         return f"Charged {card}"
 
-    rules = {"go": [call("charge", card=f"card {CARD} card")], f"Charged card {CARD} card": ["Paid."]}
+    made = [call(name, card=f"card {CARD} card") for name in ("charge_card", "charge")]
+    rules = {"go": made, f"Charged card {CARD} card": ["Paid."]}
     async with with_chat(rules, record=tmp_path) as engine, engine.session(tools=[charge], realtime=False) as session:
         await session.send_text("go")
         reply = await session.reply()
-    assert reply.text == "Paid." and of_type(reply.events, "tool")[0].error is None
+    assert reply.text == "Paid." and of_type(reply.events, "tool")[-1].error is None
     assert f" {CARD} " not in kept() + str(reply.events) and "charge" in kept()
 
 

@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from duplex.options import EngineOptions, SessionOptions
+from duplex.options.rules import declared
 from duplex_clients.harness.results import read_results, regressions
+from duplex_server.settings import Settings
 from tests.agent.test_tools import with_chat
 from tests.released import surface
 from tests.released.exchanges import EXCHANGES, steady
@@ -68,9 +71,8 @@ def test_options_flags_variables_and_codes_remain(path):
         flags[name][-1] = "_AppendAction"  # each still takes one value, and may now be repeated
     assert as_seen_by(flags, now) == flags
     assert not pinned(path, "variables") - set(surface.variables())
-    assert (
-        not pinned(path, "codes") - surface.source_strings() - {name.split(".")[1] for name in surface.option_names()}
-    )
+    declared_names = {name for kind in (SessionOptions, EngineOptions, Settings) for name in declared(kind)}
+    assert not pinned(path, "codes") - surface.source_strings() - declared_names
 
 
 @each_release("surface.json")

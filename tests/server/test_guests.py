@@ -271,6 +271,39 @@ async def test_a_realtime_guest_is_told_in_events_that_its_client_survives():
     assert (response.status, response.metadata) == ("completed", {"overruled": "instructions, input"})
 
 
+async def test_what_a_realtime_guest_types_and_is_written_reaches_the_agent():
+    with bank(agent := Bank()) as (server, _):
+        async with on_realtime(server, secret(server)) as client:
+            await ask(client, "Hi.", output_modalities=["text"])
+            await eventually(lambda: (agent.said("user"), agent.said("agent")) == (["Hi."], ["Anything else?"]))
+
+
+async def test_in_the_agents_private_block_a_guests_text_is_the_agents_alone():
+    heard = []
+
+    async def agent(call):
+        async with call.answer() as session, session.private():
+            heard.append(None)
+            heard.extend([event.text async for event in session if event.type == "transcript"])
+
+    with bank(agent) as (server, chat):
+        async with on_realtime(server, secret(server)) as client:
+            await eventually(lambda: heard)
+            assert (await ask(client, "4111")).status == "failed"
+            await eventually(
+                lambda: any(each.conversation._private.hides_user for each in server.runtime.worker.calls.values())
+            )
+        await eventually(lambda: heard[1:] == ["4111"])
+    assert not chat.requests
+
+
+async def test_a_secrets_limit_on_tokens_stands():
+    with bank(None) as (server, chat):
+        async with on_realtime(server, secret(server, session={"max_output_tokens": 20})) as client:
+            await ask(client, "Hi.", max_output_tokens=4000)
+    assert chat.requests[0].max_tokens == 20
+
+
 async def test_what_a_secret_sets_stands_and_its_own_tools_still_run_in_the_page():
     tools = [{"type": "function", "name": "weather"}]
     with bank(None, {"rain": [tool_call("weather")]}) as (server, chat):

@@ -99,7 +99,8 @@ class TwilioProtocol(Protocol):
         ids = {"call_sid": start.call_sid, "account_sid": start.account_sid or ""}
         options = parameters.session_options({name: value for name, value in custom.items() if name != SEAL} | ids)
         if is_sealed:
-            self.caller = Caller(identity={k: v for k, v in options["metadata"].items() if k in PHONE_FIELDS})
+            sealed = custom | {"call_sid": start.call_sid}
+            self.caller = Caller(identity={name: sealed[name] for name in PHONE_FIELDS if name in sealed})
         elif not self.caller.trusted:
             log.warning("A stream's parameters are not signed, so who is calling is unknown. See docs/phone.md.")
         asked, granted = ({}, options) if is_sealed else (options, {})
