@@ -117,10 +117,12 @@ async def test_typed_messages_tools_and_stages_are_shown_and_a_failure_is_until_
     with serving(with_chat(rules, agent=agent), page=DEMO) as server:
         async with browsing() as page:
             await start_without_a_microphone(page, server.http, quiet)
-            for text, words in (("mute", "did not answer. Ask again"), ("broken", "check the chat server")):
+            for text, words in (("mute", "was empty. Ask again"), ("broken", "check the chat server")):
                 await send(page, text)
                 await expect(page.locator("#problem")).to_contain_text(words)
+                await expect(page.locator("#transcript .agent").last).to_contain_text("say that again?")
                 await expect(page.locator("#state")).to_have_text("Listening")
+                await expect(page.locator("#problem")).to_contain_text(words)
             await send(page, "<b>sum")
             await expect(page.locator("#transcript .tool")).to_contain_text('add({"a":1}) gave')
             await expect(page.locator("#transcript .user span")).to_have_text(["mute", "broken", "<b>sum"])

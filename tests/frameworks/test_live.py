@@ -98,6 +98,7 @@ async def pipecat_call(server, messages=(), tools=(), delegation=None):
 
 async def test_pipecat_has_a_speech_model_speak_first_and_keeps_both_transcripts():
     with serving(speaking(), api_keys=("k",)) as server:
+        model = server.runtime.model
         async with pipecat_call(server, [{"role": "developer", "content": "Introduce yourself."}]) as made:
             await eventually(lambda: made.said_by("assistant"))
             made.microphone.say(ONE)
@@ -105,7 +106,7 @@ async def test_pipecat_has_a_speech_model_speak_first_and_keeps_both_transcripts
         await nothing_is_left(server)
     assert (made.said_by("user"), made.said_by("assistant")) == (["one"], ["Good morning."] * 2)
     assert any(any(frame.audio) for frame in made.named("SpeechOutputAudioRawFrame"))
-    assert server.runtime.model.streams[0].persona.prompt == "Be brief.\nIntroduce yourself."
+    assert model.streams[0].persona.prompt == "Be brief.\nIntroduce yourself."
 
 
 @both_modes

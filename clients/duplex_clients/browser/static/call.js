@@ -142,7 +142,7 @@ export class Call {
       case "timing":
         return turn && this.#view.entry(Object.assign(turn, { stages: event.stages }));
       case "tool": {
-        const outcome = event.error === null ? `gave ${event.result}` : `failed: ${event.error}`;
+        const outcome = event.error === null ? (event.result ? `gave ${event.result}` : "succeeded") : `failed: ${event.error}`;
         return this.#view.entry(this.record.addNote("tool", `${event.name}(${JSON.stringify(event.arguments)}) ${outcome}`));
       }
       case "turn":
@@ -157,7 +157,7 @@ export class Call {
     }
   }
 
-  // A failure is shown until the agent next speaks. A warning stays, in its place in the transcript.
+  // A failure is shown through its apology, until the agent next speaks. A warning stays, in its place in the transcript.
   #trouble(event) {
     if (UNREMARKABLE.includes(event.code)) return;
     if (event.type === "warning" && event.code !== "no_response") return this.#view.entry(this.record.addNote("note", event.message));
@@ -173,8 +173,9 @@ export class Call {
     if (change === "started") {
       this.#open.add(role);
       this.record.beginTurn(id, role, at);
+      if (role === "agent" && !this.#failed) this.#view.problem(null);
       this.#failed = false;
-      if (role === "agent") return this.#view.problem(null);
+      if (role === "agent") return;
       this.#askedAt = null;
       if (this.#options.transcribe) this.#untranscribed.add(id);
     } else if (change === "ended") {
