@@ -40,7 +40,7 @@ def url(folder):
 
 @pytest.fixture
 async def chat(url):
-    chat = RemoteChat(url, os.environ.get("CHAT_SERVER_MODEL"), os.environ.get("CHAT_SERVER_KEY"), timeout_s=120)
+    chat = RemoteChat([url], os.environ.get("CHAT_SERVER_MODEL"), os.environ.get("CHAT_SERVER_KEY"), {}, timeout_s=120)
     yield chat
     await chat.aclose()
 
@@ -80,7 +80,7 @@ async def test_a_strict_template_takes_each_awkward_history(chat, url):
 
 async def test_a_template_that_drops_tools_is_found_out_at_the_start(folder):
     with llama_server(folder) as url:
-        chat = RemoteChat(url, timeout_s=120)
+        chat = RemoteChat([url], None, None, {}, timeout_s=120)
         await chat.prepare()
         await chat.aclose()
     assert not chat.supports_tools

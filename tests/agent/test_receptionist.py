@@ -32,6 +32,8 @@ class Clerk(RuleChat):
             return ["Goodbye, and see you on Friday."] if "hang_up" in made else [call("hang_up")]
         if BOOKED in results(request):
             return ["Your visit is booked."]
+        if "[11,14]" in results(request):  # an earlier call has booked nine
+            return ["Eleven is free."]
         if "free" in said:
             return ["Nine is free."] if "[9,11,14]" in results(request) else [call("free_times", day="Friday")]
         return ["Pardon?"]

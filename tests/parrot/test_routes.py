@@ -1,4 +1,4 @@
-"""The parrot behind `duplex serve`. Live's audio is paced, so a busy machine leaves gaps in its words."""
+"""The parrot behind `duplex serve`."""
 
 import asyncio
 
@@ -58,7 +58,9 @@ async def test_on_api_chat(server, hear):
 
 async def test_on_live(server, hear):
     def pcm():
-        return np.frombuffer(client.audio, "<i2") / np.float32(32768)
+        """Without the empty packets that stand in for late frames, which depend on the machine's speed."""
+        packets = np.frombuffer(client.audio, "<i2").reshape(-1, 480)
+        return packets[packets.any(1)].ravel() / np.float32(32768)
 
     async with calling(server) as client:
         await client.say(spoken("925", then=0.5))
