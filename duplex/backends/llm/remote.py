@@ -49,8 +49,14 @@ class RemoteChat(Chat):
         """A standby that is slow or down holds up no call, once another server is warm."""
         if not any(chat.is_warm for chat in self._chats.values()):
             await asyncio.gather(*(chat.prepare() for chat in self._chats.values()))
-        self.supports_tools = all(chat.supports_tools for chat in self._chats.values())
-        self.history_tokens = min(chat.history_tokens for chat in self._chats.values())
+
+    @property
+    def supports_tools(self) -> bool:  # type: ignore[override]
+        return all(chat.supports_tools for chat in self._chats.values())
+
+    @property
+    def history_tokens(self) -> int:  # type: ignore[override]
+        return min(chat.history_tokens for chat in self._chats.values())
 
     async def stream(self, request: ChatRequest) -> AsyncGenerator[Part, None]:
         async with contextlib.AsyncExitStack() as stack:
