@@ -164,9 +164,8 @@ class CallHandle(Link):
         if isinstance(command, commands.Update) and "tools" in command.options and self.options.client_tools:
             tools = beside(command.options["tools"], [tool for tool in self.options.tools if not tool.invoke])
             command = commands.Update(command.options | {"tools": tools})
-        self._rights.agents_blocks += isinstance(command, commands.BeginPrivate) - isinstance(
-            command, commands.EndPrivate
-        )
+        if isinstance(command, commands.BeginPrivate | commands.EndPrivate):
+            self._rights.agents_blocks += 1 if isinstance(command, commands.BeginPrivate) else -1
         await self._obey(command)
         if isinstance(command, commands.Update):
             self._rights.locked |= command.options.keys()

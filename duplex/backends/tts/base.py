@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from duplex.backends.base import Backend
 from duplex.backends.tts.clauses import Clauses
 from duplex.backends.tts.job import Clause, Need, SynthesisJob, Voice
-from duplex.backends.tts.stream import SpeakerStream, clause_of, voice_for
+from duplex.backends.tts.stream import SpeakerStream, apology_in, clause_of, voice_for
 from duplex.errors import DuplexError, ServerFailure
 from duplex.events import ErrorEvent, WarningEvent
 from duplex.frames import SILENT_FRAME
@@ -18,7 +18,6 @@ from duplex.options import SessionOptions
 from duplex.scheduler.costs import Cost, Costs
 from duplex.scheduler.job import Capacity
 from duplex.system.failures import log_failure
-from duplex.text.apologies import apology_for
 from duplex.text.reader import Reader
 
 NAME = "cascade"
@@ -84,14 +83,13 @@ class TextToSpeech(Backend, Model[SpeakerStream]):
 
     def apology(self, voice: Voice, options: SessionOptions) -> SynthesisJob | None:
         """It is begun the first time that it is asked for, so that it is there if the voice fails."""
-        voice = voice_for(voice, options.language, self._languages)
-        if not (text := apology_for(options, self._languages.get(voice, options.language)).strip()):
+        if not (text := apology_in(voice, options, self._languages).strip()):
             return None
+        voice = voice_for(voice, options.language, self._languages)
         reader = Reader(options, self._languages.get(voice))
         reader.add(text, final=True)
-        clause = Clause(
-            clause_of(list(iter(reader.next_word, None)), voice, options, self._languages).text, voice, greedy=True
-        )
+        spoken = clause_of(list(iter(reader.next_word, None)), voice, options, self._languages).text
+        clause = Clause(spoken, voice, greedy=True)
         with self._lock:
             job = self._apologies.pop(clause, None)
             if is_new := job is None or (job.done() and not job.is_whole):

@@ -45,6 +45,11 @@ def clause_of(words: list[Word], voice: Voice, options: SessionOptions, language
     return Clause(text, voice_for(voice, options.language, languages), options.speed, options.seed, options.greedy)
 
 
+def apology_in(voice: Voice, options: SessionOptions, languages: Languages) -> str:
+    """In the language of the voice that will say it."""
+    return apology_for(options, languages.get(voice_for(voice, options.language, languages), options.language))
+
+
 class Caption(NamedTuple):
     """Written text that goes out with the frame in which that word of the job begins."""
 
@@ -141,8 +146,7 @@ class SpeakerStream(Stream):
 
     @property
     def _apology_text(self) -> str:
-        voice = voice_for(self._voice, self._options.language, self._languages)
-        return apology_for(self._options, self._languages.get(voice, self._options.language))
+        return apology_in(self._voice, self._options, self._languages)
 
     def _refill(self) -> None:
         self._collect()
