@@ -3,14 +3,13 @@
 import argparse
 import statistics
 import sys
-import time
 from pathlib import Path
 
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from benchmarks.moshi_peer import moshi_mimi
+from benchmarks.moshi_peer import against_peer, moshi_mimi
 from duplex.frames import FRAME_SAMPLES
 from duplex.kernels.ops import fast_kernels
 from duplex.models.personaplex.geometry import MimiGeometry
@@ -40,20 +39,13 @@ def our_frame(calls):
     return frame
 
 
-def seconds(work):
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
 @torch.inference_mode()
 def time_codec(calls, rounds):
     """Seconds for a frame of `calls` calls, as (moshi, ours) for each round."""
     peer, ours = moshi_mimi(MimiGeometry()), our_frame(calls)
     pcm = torch.randn(calls, 1, FRAME_SAMPLES) / 10
     with peer.streaming(calls):
-        times = [(seconds(lambda: peer.decode(peer.encode(pcm))), seconds(ours)) for _ in range(2 + rounds)]
-    return times[2:]  # the first rounds allocate
+        return against_peer(rounds, lambda: peer.decode(peer.encode(pcm)), ours)
 
 
 def main():

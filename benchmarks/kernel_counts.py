@@ -58,7 +58,7 @@ def counts(compiled, turns):
 def decode(kernel, bits, dtype=torch.bfloat16, heads=32, head_dim=128, context=3000):
     (cache,) = PageStore(1, heads, head_dim, 999, CacheFormat.for_bits(bits, dtype), META).layers
     queries = torch.empty(32, heads, head_dim, dtype=dtype, device=META)
-    kernel(queries, queries, *cache, integers(32, 192), integers(32, 5), context, 1)
+    kernel(queries, queries, *cache, integers(32, 192), integers(32, 6), context, 1)
 
 
 def product(kernel, bits):

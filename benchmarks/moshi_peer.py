@@ -6,8 +6,9 @@
 import contextlib
 import copy
 import importlib.util
-import os
+import statistics
 import sys
+import time
 from unittest import mock
 
 import torch
@@ -17,7 +18,26 @@ from duplex.models.personaplex.seeded import GEOMETRIES, TOKENIZER, seeded_tenso
 from duplex.models.personaplex.shapes import lm_layout, mimi_layout
 from duplex.options import EngineOptions
 
-os.environ.setdefault("NO_TORCH_COMPILE", "1")  # set it to "" to let the peer compile
+WARM_UP_ROUNDS = 2
+
+
+def seconds(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def in_turn(rounds, *sides):
+    """The seconds that each side takes in each round. Taking turns spreads the machine's noise over all of them."""
+    return [tuple(map(seconds, sides)) for _ in range(WARM_UP_ROUNDS + rounds)][WARM_UP_ROUNDS:]
+
+
+def against_peer(rounds, theirs, ours):
+    """The peer runs with its default `torch.compile` and without, and whichever is quicker counts."""
+    from moshi.utils.compile import no_compile
+
+    compiled, eager, own = zip(*in_turn(rounds, theirs, no_compile()(theirs), ours), strict=True)
+    return list(zip(min(compiled, eager, key=statistics.median), own, strict=True))
 
 
 def moshi_lm(name, dtype=torch.float32):

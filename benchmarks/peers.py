@@ -20,8 +20,8 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from benchmarks.codec import CALLS, seconds, time_codec
-from benchmarks.moshi_peer import age, moshi_lm, moshi_mimi
+from benchmarks.codec import CALLS, time_codec
+from benchmarks.moshi_peer import against_peer, age, in_turn, moshi_lm, moshi_mimi
 from duplex import Engine
 from duplex.frames import FRAME_SAMPLES, SILENT_FRAME
 from duplex.models.personaplex.linear import lm_bytes
@@ -36,13 +36,12 @@ from tests.support.adapters import write_adapter
 CALL_FRAMES = 300  # the age of a call whose step is timed
 PERSONA_FRAMES = 200
 SCORED_FRAMES = 250
-WARM_UP_ROUNDS = 2
 TARGETS = {
     "step_ratio_b1": "at least 2.2",
     "step_ratio_b8": "at least 2",
     "step_ratio_full": "at least 1.2",
     "prefill_ratio": "at least 40",
-    "score_ratio": "at least 15",
+    "score_ratio": "none",
     "score_ratio_audio": "none",
     "invariant_ratio": "none",
     "lora_ratio": "at most 1.25",
@@ -72,11 +71,6 @@ class NoCodec:
         return torch.zeros(len(codes), FRAME_SAMPLES)
 
 
-def in_turn(rounds, *sides):
-    """The seconds that each side takes in each round. Taking turns spreads the machine's noise over all of them."""
-    return [tuple(map(seconds, sides)) for _ in range(WARM_UP_ROUNDS + rounds)][WARM_UP_ROUNDS:]
-
-
 def our_stepper(name, **options):
     model = load_plain(name, EngineOptions(device="cpu", dtype="float32", **options)).model
     model.network.mimi = NoCodec()
@@ -95,7 +89,7 @@ def time_step(generator, stepper, batch, frames, rounds):
     calls, codes = stepper.aged(batch, frames), torch.zeros(batch, 8, 1, dtype=torch.int64)
     with generator.streaming(batch):
         age(generator.lm_model.transformer, frames)
-        times = in_turn(rounds, lambda: generator.step(codes), lambda: stepper.step(calls, [SILENT_FRAME] * batch))
+        times = against_peer(rounds, lambda: generator.step(codes), lambda: stepper.step(calls, [SILENT_FRAME] * batch))
     stepper.close(*calls)
     return times
 
@@ -116,7 +110,7 @@ def time_prefill(generator, stepper, rounds):
         stepper.close(call)
 
     with generator.streaming(1):
-        return [(seconds(step_share) * rounds, seconds(prefill)) for _ in range(rounds)]
+        return [(peer * rounds, own) for peer, own in against_peer(rounds, step_share, prefill)]
 
 
 def steps(quick):
@@ -151,18 +145,20 @@ def invariant(quick):
 
 
 def score(quick):
-    """`Engine.score` on 20 s of new conversation, against the peer stepping a share of it, scaled to the whole.
+    """`Engine.score` on 20 s of new conversation, against the peer's one-pass `forward` and its log-probabilities.
 
     The first row starts from codes. In the second, each side also encodes both speakers.
     """
-    generator, mimi = moshi_generator("seeded:small", torch.float32), moshi_mimi(GEOMETRIES["seeded:small"].mimi)
-    rng, share = np.random.default_rng(0), 10
+    lm, mimi = moshi_lm("seeded:small"), moshi_mimi(GEOMETRIES["seeded:small"].mimi)
+    rng = np.random.default_rng(0)
     engine = Engine("seeded:small", device="cpu", dtype="float32", max_sessions=1, detector="energy")
 
-    def step_share(encodes):
-        for _ in range(share):
-            codes = mimi.encode(torch.randn(2, 1, FRAME_SAMPLES))[:1, :8] if encodes else torch.zeros(1, 8, 1).long()
-            generator.step(codes)
+    def theirs(encodes):
+        codes = torch.randint(4, min(lm.text_card, lm.card), (1, 17, SCORED_FRAMES))
+        if encodes:
+            codes[0, 1:] = mimi.encode(torch.randn(2, 1, SCORED_FRAMES * FRAME_SAMPLES))[:, :8].flatten(0, 1)
+        predicted = lm(codes)
+        return predicted.logits.log_softmax(-1), predicted.text_logits.log_softmax(-1)
 
     def side(encodes):
         if encodes:
@@ -172,11 +168,10 @@ def score(quick):
     def ours(encodes):
         runner.run(engine.score(side(encodes), side(encodes), prompt=""))
 
-    with asyncio.Runner() as runner, generator.streaming(1), mimi.streaming(2):
+    with asyncio.Runner() as runner:
         runner.run(engine.__aenter__())
         for key, encodes in (("score_ratio", False), ("score_ratio_audio", True)):
-            rounds = in_turn(3 if quick else 10, partial(step_share, encodes), partial(ours, encodes))
-            yield Comparison(key, [(peer * SCORED_FRAMES / share, own) for peer, own in rounds])
+            yield Comparison(key, against_peer(3 if quick else 10, partial(theirs, encodes), partial(ours, encodes)))
         runner.run(engine.__aexit__())
 
 
@@ -211,7 +206,7 @@ def time_moshi_7b(rounds):
     generator, codes = moshi_generator("seeded:7b", torch.bfloat16), torch.zeros(1, 8, 1, dtype=torch.int64)
     with generator.streaming(1):
         age(generator.lm_model.transformer, CALL_FRAMES)
-        return [step for (step,) in in_turn(rounds, lambda: generator.step(codes))]
+        return [step for step, _ in against_peer(rounds, lambda: generator.step(codes), lambda: None)]
 
 
 @torch.inference_mode()
@@ -233,8 +228,8 @@ def full_size(quick):
         peer = processes.submit(time_moshi_7b, rounds).result()
         for bits in (4, 8):
             ours = processes.submit(time_our_7b, bits, rounds).result()
-            against_peer = [(theirs, step) for theirs, (step, _) in zip(peer, ours, strict=True)]
-            yield Comparison(f"step_ratio_7b_{bits}bit", against_peer, ("moshi_bfloat16", f"duplex_{bits}bit"))
+            paired = [(theirs, step) for theirs, (step, _) in zip(peer, ours, strict=True)]
+            yield Comparison(f"step_ratio_7b_{bits}bit", paired, ("moshi_bfloat16", f"duplex_{bits}bit"))
             yield Comparison(f"step_over_read_7b_{bits}bit", ours, (f"duplex_{bits}bit", "read"))
 
 

@@ -6,9 +6,12 @@ engine's own quantisers and products. It is a stand-in: it is not PersonaPlex, a
 
 import argparse
 import contextlib
+import importlib
 import json
 import math
+import pydoc
 import sys
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +20,13 @@ import torch.nn.functional as F
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from duplex.kernels.calibrate import WideLayer, calibrate_layer
 from duplex.kernels.ops import PLAIN
-from duplex.models.personaplex.linear import Linears
+from duplex.kernels.quantize import Int4Matrix
+from duplex.models.personaplex.linear import Linears, int4_group
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DOCUMENTED = "argparse configparser difflib doctest ftplib heapq logging mailbox pickle smtplib statistics threading"
 
 
 class Change(NamedTuple):
@@ -65,20 +71,58 @@ def perplexity_change(losses, baseline):
     return Change(math.exp(losses.mean()), 100 * (ratio - 1), 100 * error)
 
 
+def calibration_windows(tokenizer, count=32, length=512):
+    """Other text than what is scored: the docstrings of some of Python's own modules."""
+    modules = [importlib.import_module(name) for name in DOCUMENTED.split()]
+    words = " ".join(pydoc.render_doc(module, renderer=pydoc.plaintext) for module in modules).replace("|", "").split()
+    tokens = torch.tensor(tokenizer(" ".join(words), verbose=False).input_ids)
+    whole = tokens[: len(tokens) // length * length].view(-1, length)
+    return whole[:: len(whole) // count][:count]
+
+
+@torch.inference_mode()
+def calibrated(model, windows, group):
+    """Each of a Llama's 4-bit matrices by its module, from the function that calibrates the engine's own layers."""
+    from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+    streams, matrices = model.model.embed_tokens(windows).unbind(), {}
+    turns = model.model.rotary_emb(streams[0], torch.arange(windows.shape[1])[None])
+
+    def attend(attention, qkv):
+        parts = qkv.split([each.out_features for each in (attention.q_proj, attention.k_proj, attention.v_proj)], 1)
+        q, k, v = (part.unflatten(1, (-1, attention.head_dim)).transpose(0, 1)[None] for part in parts)
+        mixed = F.scaled_dot_product_attention(*apply_rotary_pos_emb(q, k, *turns), v, is_causal=True, enable_gqa=True)
+        return mixed[0].transpose(0, 1).flatten(1)
+
+    for layer in model.model.layers:
+        own, mlp = layer.self_attn, layer.mlp
+        joined = (own.q_proj, own.k_proj, own.v_proj), (own.o_proj,), (mlp.gate_proj, mlp.up_proj)
+        qkv, out, gate_up = (torch.cat([each.weight for each in modules]) for modules in joined)
+        norm1, norm2 = layer.input_layernorm, layer.post_attention_layernorm
+        wide = WideLayer(norm1, qkv, partial(attend, own), out, norm2, gate_up, mlp.down_proj.weight)
+        for modules, (codes, scales, input_scales) in zip(joined, calibrate_layer(wide, streams, group), strict=True):
+            sizes = [each.out_features for each in modules]
+            for module, *rows in zip(modules, codes.split(sizes), scales.split(sizes), strict=True):
+                matrices[module] = Int4Matrix(*rows, input_scales)
+    return matrices
+
+
 @contextlib.contextmanager
-def narrow_weights(model, bits, cpu_products):
+def narrow_weights(model, bits, cpu_products, calibration=None):
     """Run a Llama's layers as the engine runs its temporal ones, and its head as the engine's heads."""
-    modules = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
-    if any(module.bias is not None for module in modules):
+    modules = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    if any(module.bias is not None for module in modules.values()):
         raise SystemExit("This model has biases, and the engine's products have none.")
+    matrices = {} if calibration is None else calibrated(model, calibration, int4_group(cpu_products))
     with torch.inference_mode(), Linears(bits, cpu_products) as linears:
-        for module in modules:
-            linear = (linears.sensitive if module is model.lm_head else linears.temporal)(module.weight)
+        for name, module in modules.items():
+            make = linears.sensitive if name.endswith(("lm_head", "down_proj")) else linears.temporal
+            linear = make(matrices.get(module, module.weight))
             module.forward = lambda x, linear=linear: linear(PLAIN, x.flatten(0, -2)).unflatten(0, x.shape[:-1])
     try:
         yield
     finally:
-        for module in modules:
+        for module in modules.values():
             del module.forward
 
 
@@ -88,6 +132,7 @@ def main():
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text; default: Python's language reference")
     parser.add_argument("--windows", type=int, default=16, help="how many windows of 512 tokens to score")
     parser.add_argument("--bits", type=int, nargs="+", choices=(8, 4), default=(8, 4))
+    parser.add_argument("--uncalibrated", action="store_true", help="round each 4-bit weight by itself")
     parser.add_argument("--json", type=Path, metavar="FILE")
     arguments = parser.parse_args()
 
@@ -97,8 +142,9 @@ def main():
     results = {"model": arguments.model, "tokens": windows.numel(), "perplexity": math.exp(baseline.mean())}
     print(f"{arguments.model} on {windows.numel()} tokens: perplexity {results['perplexity']:.3f} in float32")
     for bits in arguments.bits:
+        calibration = None if bits == 8 or arguments.uncalibrated else calibration_windows(tokenizer)
         for key, label in (("weights", "weights only, as on a GPU"), ("cpu", "inputs in 8 bits, as on a CPU")):
-            with narrow_weights(model, bits, cpu_products=key == "cpu"):
+            with narrow_weights(model, bits, key == "cpu", calibration):
                 change = perplexity_change(window_losses(model, windows), baseline)
             results[f"{key}_{bits}bit"] = change._asdict()
             print(f"{bits} bits, {label:30} {change}", flush=True)

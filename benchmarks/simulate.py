@@ -1,85 +1,79 @@
-"""How many calls an 80 GB card with 128 GB of host memory holds, in simulation.
+"""How many calls each card takes, and how they fare, in simulation.
 
-The worker, turn machines, scheduler and page tables are the real ones, on a virtual clock. The model is a
-script that spends the time below, and the callers follow generated conversations. Every call starts with a full
-window, which is the worst case for memory and for time.
+The conversations, scheduler, admission and page tables are the real ones, on a virtual clock. The model is a script
+that spends the time in `cards.py`. Callers follow generated conversations, and keep ringing for as long as they are
+taken.
 """
 
 import argparse
 import math
 import random
+from typing import NamedTuple
 
 import numpy as np
 
-from duplex.frames import FRAME_MS, FRAME_S, SILENT_FRAME
-from duplex.models.personaplex.budget import GB, plan_budget
-from duplex.models.personaplex.geometry import Geometry
+from benchmarks.cards import CARDS, SimulatedCard
+from duplex.frames import FRAME_S, SILENT_FRAME
 from duplex.options import EngineOptions
-from duplex.scheduler import admission
-from duplex.scheduler.costs import Cost, Costs
-from tests.support.scripted import HUM, ScriptedModel, ScriptedStream
+from tests.support.scripted import HUM, ScriptedStream
 from tests.support.virtual import Caller, CostlyDetector, Rig
 
-BANDWIDTH = 3.0e12 * 0.7  # an H100's memory, at the share of it that we assume kernels reach
-WEIGHT_BYTES = 14.75e9  # read by each step
-HOST_LINK = 25e9
-COPY_LAUNCH_S = 40e-6  # assumed, for each page
-FLOPS = 400e12  # assumed, of the card's 990e12
-INPUT_SHARE = 0.65  # of the host's time for a frame; the rest is for sending one
+INPUT_SHARE = 0.65  # of a front end's time for a frame; the rest is for sending one
 SILENCE_MS = 480
-WARM_UP_S = 30  # until the callers are spread over their cycles
+RING_S = 0.25
+SETTLE_S = 15  # after the last caller is taken, until all are spread over their cycles
+TAPE_SHARE = 0.85  # of a `turn` call's frames. The rest are in nobody's turn
 LOUD = np.roll(HUM, 17)
 
 
-def card(cache_bits, host_s):
-    options = EngineOptions(cache_bits=cache_bits, host_cache_gb=128)
-    budget = plan_budget("7b", Geometry(), options, on_gpu=True, free=80 * GB, host_free=128 * GB)
-    weights, row = WEIGHT_BYTES / BANDWIDTH, 1e-4  # a row's codec, sampling and Python
-    return budget.capacity, Costs(
-        step=Cost(weights + 0.003, row),  # 3 ms for the codec and the small kernels
-        encode=Cost(0.002, 2e-5),
-        prefill=Cost(weights + 0.001, WEIGHT_BYTES / FLOPS),  # two bytes a weight, two operations a weight
-        move=Cost(1e-4, budget.page_bytes / HOST_LINK),
-        rows_per_page=budget.page_bytes / BANDWIDTH / row,
-        asynchronous=True,
-        host=host_s,
-    )
+class Host(NamedTuple):
+    """CPU time, as `benchmarks.host` measures it."""
+
+    frame_s: float = 850e-6  # all of it, for a frame that is stepped
+    row_s: float = 80e-6  # the core's part of that
 
 
-class OldCalls(ScriptedModel):
-    def __init__(self, rng, **settings):
-        super().__init__(**settings)
-        self.rng = rng
+class Result(NamedTuple):
+    calls: float  # on average
+    frames: int
+    late: int
+    delays_ms: list[float]  # that were added to replies
+    parked: int  # pages that were copied
+    drops: int
 
+    def __add__(self, other):
+        return Result(min(self.calls, other.calls), *(a + b for a, b in zip(self[1:], other[1:], strict=True)))
+
+    def __str__(self):
+        text = f"{self.calls:5.1f} calls, {self.late / self.frames:.3%} of {self.frames} frames late"
+        if self.delays_ms:
+            p95, p99 = np.percentile(self.delays_ms, [95, 99])
+            text += f", added to {len(self.delays_ms)} replies: p95 {p95:.0f} ms, p99 {p99:.0f} ms"
+            text += f"; {self.parked} pages copied, {self.drops} calls dropped to their tapes"
+        return text
+
+
+class Model(SimulatedCard):
     def open(self, persona, options, slot):
         stream = ScriptedStream(self, persona, options)
-        stream.heard = self.capacity.context
-        stream.restart(persona, 0)
+        stream.heard = int(options.metadata["age"])
+        stream.rewind()
         return stream
 
     def next_reply(self, stream):
         return "word " * self.rng.randint(5, 22)  # with the quiet that ends a turn, 2 to 6 s
 
-    def start_moves(self, moves):
-        super().start_moves(moves)
-        self.spend(len(moves) * COPY_LAUNCH_S)  # the host queues them before the step, while the first are under way
-        self._copying -= len(moves) * COPY_LAUNCH_S
-
-    def prefill(self, spans):
-        pages = sum(len(span.table.pages) for span in spans)  # a span's attention reads its window too
-        self.spend(pages * self.true_costs.rows_per_page * self.true_costs.step.per_unit)
-        super().prefill(spans)
-
 
 class Talker(Caller):
     """Speaks for 2 to 6 s, with pauses; waits for the answer; thinks for 1 to 3 s. One answer in ten is cut off."""
 
-    def start(self, rng):
-        self.rng, self.delays, self.frames, self.late = rng, [], 0, 0
+    def start(self, simulation, hangs_up_at):
+        self.simulation, self.rng, self._hangs_up_at = simulation, simulation.rng, hangs_up_at
         self._script, self._answering, self._asked_at = self._conversation(), False, None
-        self._tick(self.rig.now + rng.uniform(0, 10))
+        self._tick(self.rig.now + self.rng.uniform(0, FRAME_S))
 
     def _conversation(self):
+        yield from [SILENT_FRAME] * self.rng.randint(0, 125)
         while True:
             for phrase in range(self.rng.randint(1, 3)):
                 yield from [SILENT_FRAME] * (3 if phrase else 0)
@@ -93,71 +87,106 @@ class Talker(Caller):
                 yield from [SILENT_FRAME] * self.rng.randint(12, 38)
 
     def _tick(self, when):
-        self.rig.at(when, lambda: (self.deliver(next(self._script)), self._tick(when + FRAME_S)))
+        was_ready = self.mailbox.ready  # the microphone opens then, and its first frame takes 80 ms to speak
+
+        def send():
+            if was_ready:
+                self.deliver(next(self._script))
+            self._tick(when + FRAME_S)
+
+        if not self.closed:
+            self.rig.at(when, send if when < self._hangs_up_at else self.mailbox.close)
 
     def put(self, event):
-        if not hasattr(self, "rng"):
-            return
         if event.type == "audio":
-            self.rig.model.spend(self.rig.model.true_costs.host * (1 - INPUT_SHARE))
+            self.rig.work(self.simulation.front_end_s * (1 - INPUT_SHARE))
         if event.type == "turn" and event.kind == "agent_ended":
             self._answering = False
         elif event.type == "turn" and event.kind == "user_ended" and self.options.mode == "turn":
-            self._asked_at = self.rig.now
+            self._asked_at = self.sent_at[-1]
         elif event.type == "audio" and self._asked_at is not None:
-            # With no wait at all, a reply's first sound leaves one frame after the user's turn ends.
-            self.delays.append(max(0, self.rig.now - self._asked_at - FRAME_S))
+            # With no wait at all, a reply's first sound leaves one frame after the one that ends the user's turn.
+            self.simulation.delays_ms.append(1000 * max(0, self.rig.now - self._asked_at - FRAME_S))
             self._asked_at = None
 
 
-def simulate(mode, calls, arguments):
-    """Admission's limit on time is lifted, to show what lies beyond it. None if the calls do not fit in memory."""
-    rng, seconds = random.Random(arguments.seed), arguments.seconds
-    capacity, costs = card(arguments.cache_bits, arguments.host_us / 1e6)
-    model = OldCalls(rng, capacity=capacity, costs=costs)
-    rig, talkers = Rig(model, CostlyDetector(model, costs.host * INPUT_SHARE)), []
-    for _ in range(calls):
-        talkers.append(talker := rig.connect(Talker, mode=mode, silence_ms=SILENCE_MS))
-        while not (talker.mailbox.ready or talker.closed):
-            rig.run(0.05)
-        if talker.closed:
-            return None
-    for talker in talkers:
-        talker.start(rng)
-    stats, steps = rig.worker.stats, rig.worker.core.stats
-    rig.run(WARM_UP_S)
-    steps.frames = stats.late_frames = 0
-    for talker in talkers:
-        talker.delays.clear()
-    rig.run(seconds)
-    assert not any(talker.closed for talker in talkers)
-    delays = [delay * 1000 for talker in talkers for delay in talker.delays]
-    return stats.late_frames / steps.frames, np.percentile(delays or [0], [95, 99]), len(delays)
+class Simulation:
+    """Calls last `minutes` on average. Those that fill the card at the start are as old as such calls would be."""
+
+    def __init__(self, card, mode, minutes=math.inf, seed=0, host=Host(), most=math.inf, **options):  # noqa: B008
+        self.rng, self.delays_ms, self.talkers = random.Random(seed), [], []
+        self._mode, self.minutes, self.most = mode, minutes, most
+        self.front_end_s = host.frame_s - host.row_s
+        self.model = Model(CARDS[card], EngineOptions(**options), self.rng, host.row_s)
+        self.model.learn_costs()
+        self.rig = Rig(self.model)
+        self.rig.gathers, self.model.work = True, self.rig.work
+        self.rig.worker._detector = CostlyDetector(self.rig.work, self.front_end_s * INPUT_SHARE)
+        self.core = self.rig.worker.core
+
+    def _seconds(self):
+        return self.rng.expovariate(1 / (60 * self.minutes)) if self.minutes < math.inf else math.inf
+
+    def ring(self, age_s=0):
+        """Returns whether the caller was taken."""
+        assert all(each.error.code == "server_full" for each in self.talkers if each.error)
+        self.talkers = [each for each in self.talkers if not each.closed]
+        frames = min(age_s / FRAME_S * (TAPE_SHARE if self._mode == "turn" else 1), self.model.capacity.context)
+        prompt = "word " * 100 + f"{self.rng.random()} " * 30  # an agent's own words, and then some about this caller
+        options = {"mode": self._mode, "silence_ms": SILENCE_MS, "prompt": prompt, "metadata": {"age": int(frames)}}
+        if len(self.talkers) >= self.most or (talker := self.rig.ring(Talker, **options)) is None:
+            return False
+        talker.start(self, self.rig.now + self._seconds())
+        self.talkers.append(talker)
+        return True
+
+    def fill(self):
+        refusals = 0
+        while refusals < 20:
+            refusals = 0 if self.ring(self._seconds()) else refusals + 1
+            self.rig.run(RING_S if refusals else 0.05)
+            while sum(not (each.mailbox.ready or each.closed) for each in self.talkers) > 2:
+                self.rig.run(0.05)
+        self.talk(SETTLE_S)
+        return self
+
+    def talk(self, seconds):
+        def counts():
+            stats = self.core.stats
+            return stats.frames, self.rig.late_frames, stats.moved_pages, self.core.scheduler.residency.drops
+
+        before, calls, self.delays_ms = counts(), [], []
+        for _ in range(round(seconds / RING_S)):
+            for _ in range(4):
+                self.ring()
+                self.rig.run(RING_S / 4)
+            calls.append(len(self.talkers))
+        frames, late, parked, drops = (now - then for now, then in zip(counts(), before, strict=True))
+        return Result(np.mean(calls), frames, late, self.delays_ms, parked, drops)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=60, help="of simulated conversation")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--cache-bits", type=int, choices=[16, 8, 4], default=4)
-    parser.add_argument("--host-us", type=float, default=400, help="for each frame, as benchmarks.host measures it")
-    parser.add_argument("--duplex", type=int, nargs="*", default=[128], metavar="CALLS")
-    parser.add_argument("--turn", type=int, nargs="*", metavar="CALLS", help="default: what admission takes, and 256")
-    arguments = parser.parse_args()
-    for mode in ("duplex", "turn"):
-        most = admission.most_calls(*card(arguments.cache_bits, arguments.host_us / 1e6), mode == "duplex")
-        print(f"{mode:6} admission takes {most}")
-    if arguments.turn is None:
-        arguments.turn = [most, 256]
-    admission.STEP_LIMIT_S = math.inf
-    for mode, calls in [*(("duplex", n) for n in arguments.duplex), *(("turn", n) for n in arguments.turn)]:
-        result = simulate(mode, calls, arguments)
-        if result is None:
-            print(f"{mode:6} {calls:3} calls: no room")
-            continue
-        late, (p95, p99), replies = result
-        added = f", added to {replies} replies: p95 {p95:.0f} ms, p99 {p99:.0f} ms" if replies else ""
-        print(f"{mode:6} {calls:3} calls: {late:.3%} of frames over {FRAME_MS} ms{added}", flush=True)
+    add = parser.add_argument
+    add("--cards", nargs="+", choices=CARDS, default=CARDS, metavar="CARD", help=", ".join(CARDS))
+    add("--modes", nargs="+", choices=["duplex", "turn"], default=["duplex", "turn"])
+    add("--minutes", nargs="+", type=float, default=[math.inf], help="a call's average length (default: inf)")
+    add("--seconds", type=float, default=60, help="of simulated conversation, for each seed")
+    add("--seeds", type=int, default=1)
+    add("--calls", type=int, default=math.inf, help="ring only until there are this many")
+    add("--host-us", type=float, default=Host().frame_s * 1e6, help="for each frame, as benchmarks.host measures it")
+    add("--row-us", type=float, default=Host().row_s * 1e6, help="the core's part of that")
+    add("--cache-bits", type=int, choices=[16, 8, 4])
+    add("--weight-bits", type=int, choices=[16, 8, 4])
+    given = parser.parse_args()
+    settings = {"cache_bits": given.cache_bits, "weight_bits": given.weight_bits, "most": given.calls}
+    settings["host"] = Host(given.host_us / 1e6, given.row_us / 1e6)
+    for card in given.cards:
+        for mode, minutes in ((mode, minutes) for mode in given.modes for minutes in given.minutes):
+            runs = [Simulation(card, mode, minutes, seed, **settings) for seed in range(given.seeds)]
+            first, *rest = (each.fill().talk(given.seconds) for each in runs)
+            bits = "{}/{}".format(*runs[0].model.sizes.formats.bits)
+            print(f"{card:16} {bits:5} {mode:6} {minutes:3g} min: {sum(rest, first)}", flush=True)
 
 
 if __name__ == "__main__":

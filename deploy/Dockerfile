@@ -15,7 +15,7 @@ RUN pip install --no-cache-dir '.[cascade,webrtc]'
 RUN useradd --create-home --uid 1000 duplex && install -d -o duplex /models
 USER 1000
 WORKDIR /home/duplex
-ENV DUPLEX_HOST=0.0.0.0 DUPLEX_LOG_FORMAT=json HF_HOME=/models
+ENV DUPLEX_HOST=0.0.0.0 DUPLEX_LOG_FORMAT=json HF_HOME=/models DUPLEX_CACHE_DIR=/models/duplex
 EXPOSE 8998
 ENTRYPOINT ["duplex"]
 CMD ["serve"]

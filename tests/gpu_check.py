@@ -56,8 +56,9 @@ def plan(on_gpu, out):
         Stage("words", pytest(min(shards, 6), *words), share=0.3),
         Stage("kernels", pytest(shards, kernel_tests), share=0.3),
         Stage("gpu-tests", pytest(min(shards, 4), "-m", "gpu", *map(str, marked)), share=0.4),
-        check("check", share=1),
-        check("check-narrow", "--cache-bits=4", "--weight-bits=8", share=1, extra=True),
+        check("check", "--cache-bits=4", share=1),
+        check("check-turns", "--cache-bits=8", share=1, extra=True),
+        check("check-narrow", "--cache-bits=8", "--weight-bits=8", share=1, extra=True),
     ]
 
 

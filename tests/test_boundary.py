@@ -27,8 +27,8 @@ async def test_a_call_is_the_same_when_only_copies_pass_to_and_from_the_core(tin
 
     direct, begin, receive = await call(), Core.__init__, Core.receive
 
-    def begin_apart(core, model, clock, send):
-        begin(core, model, clock, lambda reports: send(copied(reports)))
+    def begin_apart(core, model, clock, cpu, send):
+        begin(core, model, clock, cpu, lambda reports: send(copied(reports)))
 
     monkeypatch.setattr(Core, "__init__", begin_apart)
     monkeypatch.setattr(Core, "receive", lambda core, messages: receive(core, copied(messages)))

@@ -30,7 +30,7 @@ ENGINE = {
     "runtime": "system text streaming scheduler models turns core backends agent",
     "session": "streaming",
     "engine": "models runtime session",
-    "check": "system cache prefill scheduler models session engine",
+    "check": "system cache prefill scheduler models turns core runtime",
 }
 SERVER = {
     "settings": "",

@@ -7,10 +7,9 @@ import numpy as np
 from numpy.random import Generator
 
 from duplex.frames import Tokens
-from duplex.models.personaplex.model import DEFAULT_PROMPT
 from duplex.models.personaplex.text import Tokenizer
 from duplex.prefill.columns import AGENT, EPAD, PAD, SILENCE, TEXT, USER, held_frames
-from duplex.prefill.persona import GAP_FRAMES, build_persona, voice_from_codes, wrap_prompt
+from duplex.prefill.persona import DEFAULT_PROMPT, GAP_FRAMES, build_persona, voice_from_codes, wrap_prompt
 from training.sounds import DIGITS, ENDING_FRAMES, LONGEST_WORD, VOICES, Line
 
 OTHER_WORDS = "hello goodbye yes no thanks please sorry your order number is will arrive on friday forwards backwards"

@@ -113,12 +113,16 @@ class Studio:
     def decode(self, codes: Tokens) -> Pcm:
         return self._mimi.decode(torch.from_numpy(codes).T[None]).audio_values[0, 0].numpy()
 
-    def _speak(self, voice: str, word: str, speed: float) -> Pcm:
-        """Piper slurs a word that stands alone, so most takes are the end of a sentence."""
-        text = f"{self._rng.choice(['', 'It is ', 'Now I say, '])}{word}."
+    def synthesise(self, voice: str, text: str, speed: float) -> SynthesisJob:
         take = SynthesisJob(Clause(text, download_voice(voice), speed=speed, seed=int(self._rng.integers(2**31))))
         for _ in synthesise(take, lambda method, *arguments: getattr(self._piper, method)(*arguments)):
             pass
+        return take
+
+    def _speak(self, voice: str, word: str, speed: float) -> Pcm:
+        """Piper slurs a word that stands alone, so most takes are the end of a sentence."""
+        text = f"{self._rng.choice(['', 'It is ', 'Now I say, '])}{word}."
+        take = self.synthesise(voice, text, speed)
         pcm = np.concatenate(take.chunks)[int(take.start_of(len(text.split()) - 1)) :]
         start, end = speech_span(pcm)
         return pcm[max(0, start - 480) : end + 480]

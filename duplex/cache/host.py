@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 SLAB_BYTES = 2**27  # a power of two, since PyTorch rounds each pinned allocation up to one
-SLABS_AHEAD = 8  # kept ready beyond those in use, so that parking a whole call seldom waits
+SLABS_AHEAD = 16  # kept ready beyond those in use: enough to park the longest call
 
 log = logging.getLogger("duplex")
 
@@ -21,7 +21,7 @@ def pinned_bytes(size: int, device: torch.device) -> Tensor:
 
 
 class HostPages:
-    """Up to `pages` buffers of `page_bytes`, cut from slabs that a background thread pins a little ahead of need.
+    """Pages 1..pages, of `page_bytes` each, cut from slabs that a background thread pins a little ahead of need.
 
     If the system refuses to pin more, later slabs are ordinary memory: slower to copy, and just as right.
     """
@@ -31,17 +31,22 @@ class HostPages:
         self._per_slab = max(1, min(pages, SLAB_BYTES // page_bytes))
         self._most_slabs = -(-pages // self._per_slab)
         self._slabs: list[Future[Tensor]] = []
-        self._buffers: dict[int, Tensor] = {}  # slabs fill in the order that pages are first used
+        self._pages, self._ready_slabs = pages, 0
         self._refused = False
         self._pinner = ThreadPoolExecutor(1, "duplex-pin")
         self._request_slabs(SLABS_AHEAD)
 
+    def ready(self, used: int) -> int:
+        """How many of the first pages can be had without waiting. It also pins some way beyond the first `used`."""
+        self._request_slabs(used // self._per_slab + 1 + SLABS_AHEAD)
+        while self._ready_slabs < len(self._slabs) and self._slabs[self._ready_slabs].done():
+            self._ready_slabs += 1
+        return min(self._pages, self._ready_slabs * self._per_slab)
+
     def __getitem__(self, page: int) -> Tensor:
-        if page not in self._buffers:
-            slab, index = divmod(len(self._buffers), self._per_slab)
-            self._request_slabs(slab + 1 + SLABS_AHEAD)
-            self._buffers[page] = self._slabs[slab].result().view(self._per_slab, -1)[index]
-        return self._buffers[page]
+        slab, index = divmod(page - 1, self._per_slab)
+        self._request_slabs(slab + 1)
+        return self._slabs[slab].result().view(self._per_slab, -1)[index]
 
     def _request_slabs(self, count: int) -> None:
         while len(self._slabs) < min(count, self._most_slabs):

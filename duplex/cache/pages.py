@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from duplex.frames import Tokens
+from duplex.frames import FRAME_S, Tokens
 
 PAGE = 16  # positions in a page
 SCRATCH_PAGE = 0  # padding rows write here, and no call ever holds it
@@ -23,30 +23,40 @@ def window_pages(context: int) -> int:
     return pages_for(context) + 4 if context else 0
 
 
-class PagePool:
-    """Counts references to pages 1..size."""
+def context_within(most: int, persona_frames: int, window_s: float | None) -> int:
+    """The positions that a call keeps in view, if it is to remember only `window_s` of its conversation."""
+    return most if window_s is None else min(most, persona_frames + round(window_s / FRAME_S))
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.free = size
-        self._references = np.zeros(size + 2, np.int32)
-        self._references[[SCRATCH_PAGE, -1]] = 1  # fences, so every gap has two ends
+
+class PagePool:
+    """Counts references to pages 1..size.
+
+    With `in_runs`, calls lie in a few long runs, which a CPU's attention reads in place with one product each. Without,
+    the pages that have ever been used stay as few and as low as they can be.
+    """
+
+    def __init__(self, size: int, in_runs: bool = False) -> None:
+        self.size, self._in_runs = size, in_runs
+        self._free = dict.fromkeys(range(size, 0, -1))  # the last is the next to go
+        self._references = [1, *[0] * size, 1]  # with fences, so that every gap has two ends
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
 
     def allocate(self, *preferred: int) -> int:
-        """The first free page of `preferred`, or else the middle of the widest gap.
-
-        Callers ask for the page after their last. Calls then lie in a few long runs, which the CPU's
-        attention reads in place with one product each.
-        """
-        if not self.free:
+        """For runs, the first free page of `preferred`, or else the middle of the widest gap."""
+        if not self._free:
             raise RuntimeError("no free page: the scheduler granted more than the pool holds")
-        page = next((page for page in preferred if not self._references[page]), None)
-        if page is None:
+        page = next((page for page in preferred if page in self._free), None) if self._in_runs else None
+        if page is None and self._in_runs:
             taken = np.flatnonzero(self._references)
             widest = int(np.diff(taken).argmax())
             page = int(taken[widest] + taken[widest + 1]) // 2
+        if page is None:
+            page, _ = self._free.popitem()
+        self._free.pop(page, None)
         self._references[page] = 1
-        self.free -= 1
         return page
 
     def share(self, page: int) -> None:
@@ -56,10 +66,11 @@ class PagePool:
         if not 0 < page <= self.size or not self._references[page]:
             raise RuntimeError(f"page {page} was released twice")
         self._references[page] -= 1
-        self.free += not self._references[page]
+        if not self._references[page]:
+            self._free[page] = None
 
     def references(self, page: int) -> int:
-        return int(self._references[page])
+        return self._references[page]
 
 
 @dataclass(eq=False)

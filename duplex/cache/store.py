@@ -61,14 +61,14 @@ class PageStore:
         self._staged = [
             part.view(t.dtype).view(len(t), -1) for part, t in zip(self._staging.split(sizes), self.paged, strict=True)
         ]
-        self._host = HostPages(host_pages, sum(sizes), device)
+        self.host = HostPages(host_pages, sum(sizes), device)
 
     def park(self, ops: RowCopier, page: int, host_page: int) -> None:
         for paged, staged in zip(self.paged, self._staged, strict=True):
             ops.copy_rows(staged, paged[:, page])
-        self._host[host_page].copy_(self._staging, non_blocking=True)
+        self.host[host_page].copy_(self._staging, non_blocking=True)
 
     def restore(self, ops: RowCopier, page: int, host_page: int) -> None:
-        self._staging.copy_(self._host[host_page], non_blocking=True)
+        self._staging.copy_(self.host[host_page], non_blocking=True)
         for paged, staged in zip(self.paged, self._staged, strict=True):
             ops.copy_rows(paged[:, page], staged)

@@ -4,10 +4,9 @@ import dataclasses
 import gc
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 
 from duplex.cache.formats import CacheFormat
@@ -35,7 +34,7 @@ class Change(NamedTuple):
 def format_changes(name: str, options: EngineOptions, conversation: Tokens) -> Iterator[tuple[str, Change]]:
     """Each format's name, such as "int4_cache", and its change. Only one model is in memory at a time."""
     one_call = dataclasses.replace(options, max_sessions=1, cache_gb=None, host_cache_gb=0, cache_bits=16)
-    model, formats, _ = load_plain(name, dataclasses.replace(one_call, weight_bits=16))
+    model, formats, *_ = load_plain(name, dataclasses.replace(one_call, weight_bits=16))
     exact = _predict(model, conversation)
     for bits in NARROW:
         cache_format = CacheFormat.for_bits(bits, formats.dtype)
@@ -43,7 +42,7 @@ def format_changes(name: str, options: EngineOptions, conversation: Tokens) -> I
             model.memory = model.network.allocate(1, model.capacity.pages, 0, cache_format)
             yield f"int{bits}_cache", _change(_predict(model, conversation), exact)
 
-    same_dtype = dataclasses.replace(one_call, dtype="float32" if formats.dtype == torch.float32 else "bfloat16")
+    same_dtype = dataclasses.replace(one_call, dtype=cast(Any, str(formats.dtype).removeprefix("torch.")))
     for bits in NARROW:
         del model
         gc.collect()

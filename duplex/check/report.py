@@ -1,6 +1,5 @@
 """Runs each check in turn, and says what it found as it goes."""
 
-import asyncio
 import dataclasses
 import gc
 import platform
@@ -24,7 +23,7 @@ from duplex.models.personaplex.model import PersonaPlex
 from duplex.models.personaplex.probe import TIMED_BATCH, tolerance_for
 from duplex.models.personaplex.stepper import Stepper
 from duplex.options import EngineOptions
-from duplex.scheduler.admission import most_calls
+from duplex.scheduler.admission import Load, Wanted
 from duplex.system.devices import bandwidth
 
 STAGES = 8
@@ -36,8 +35,13 @@ Findings = dict[str, Any]
 class Report:
     """Announces each stage before it starts, so that a slow one is not mistaken for a hang."""
 
-    def __init__(self, say: Callable[[str], None]) -> None:
-        self._say, self._started, self._stage = say, time.monotonic(), 0
+    def __init__(self, say: Callable[[str], None], save: Callable[[Findings], object] = lambda _: None) -> None:
+        self.findings: Findings = {"complete": False}
+        self._say, self._save, self._started, self._stage = say, save, time.monotonic(), 0
+
+    def found(self, findings: Findings) -> None:
+        self.findings |= findings
+        self._save(self.findings)
 
     def stage(self, title: str) -> None:
         self._stage += 1
@@ -49,34 +53,41 @@ class Report:
 
 
 @torch.inference_mode()
-def check(name: str, options: EngineOptions, say: Callable[[str], None]) -> Findings:
-    """`passed` is about the engine's arithmetic. Speed, and what the model chose to do, are reported and not judged."""
-    out = Report(say)
-    findings, conversation = _check_served_model(name, options, out)
+def check(
+    name: str, options: EngineOptions, say: Callable[[str], None], save: Callable[[Findings], object] = lambda _: None
+) -> Findings:
+    """`passed` is about the engine's arithmetic. Speed, and what the model chose to do, are reported and not judged.
+
+    `save` gets the findings so far after each stage, since a GPU may be had for only minutes.
+    """
+    out = Report(say, save)
+    conversation = _check_served_model(name, options, out)
     gc.collect()  # the next stage needs that model's memory
-    findings |= _check_formats(name, options, conversation, out)
-    say("\nPassed." if findings["passed"] else "\nFAILED.")
-    return findings
+    out.found(_check_formats(name, options, conversation, out) | {"complete": True})
+    say("\nPassed." if out.findings["passed"] else "\nFAILED.")
+    return out.findings
 
 
-def _check_served_model(name: str, options: EngineOptions, out: Report) -> tuple[Findings, Tokens]:
+def _check_served_model(name: str, options: EngineOptions, out: Report) -> Tokens:
     out.stage(f"Loading {name}, and on a GPU compiling its kernels")
-    model, formats, fast_path = load_and_report(name, options)
+    model, formats, fast_path, _ = load_and_report(name, options)
     device, info = model.network.device, model.info
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
     out.line(f"{info.name} in {info.precision} on {where}, {info.path} path, torch {torch.__version__}")
     for remark in filter(None, (info.notice, cpu_speed(model, formats) if device.type == "cpu" else None)):
         out.line(remark)
-    findings: Findings = {"model": info.name, "device": where, "precision": info.precision, "path": info.path}
+    out.found({"model": info.name, "device": where, "precision": info.precision, "path": info.path})
     with model.on_device():
-        findings |= check_agreement(model, fast_path, out)
-        findings["steering"], conversation = _check_steering(model, out)
-        findings["batch_invariance"] = check_invariance(model, out)
-        findings["passed"] &= findings["batch_invariance"]["holds"] or not options.batch_invariant
-        findings |= _check_speed(model, out)
-        findings |= _check_capacity(model, options, out)
-        findings |= _check_profile(model, out)
-    return findings, conversation
+        out.found(check_agreement(model, fast_path, out))
+        steering, conversation = _check_steering(model, out)
+        out.found({"steering": steering})
+        invariance = check_invariance(model, out)
+        passed = out.findings["passed"] and (invariance["holds"] or not options.batch_invariant)
+        out.found({"batch_invariance": invariance, "passed": passed})
+        out.found(_check_speed(model, out))
+        out.found(_check_capacity(model, options, out))
+        out.found(_check_profile(model, out))
+    return conversation
 
 
 def check_agreement(model: PersonaPlex, fast_path: FastPathReport | None, out: Report) -> Findings:
@@ -137,30 +148,38 @@ def _check_speed(model: PersonaPlex, out: Report) -> Findings:
         steps.append(timing._asdict())
     frames, persona_ms = min(speed.PERSONA_FRAMES, model.capacity.context // 2), speed.time_persona(stepper)
     out.line(f"A new persona of {frames} frames takes {persona_ms:.1f} ms")
-    return {"bytes_per_s": bytes_per_s, "steps": steps, "persona_ms": persona_ms}
+    if link := speed.host_link(model):
+        out.line(f"Pages go to the host at {link['park'] / 1e9:.1f} GB/s, and come back at {link['restore'] / 1e9:.1f}")
+    return {"bytes_per_s": bytes_per_s, "steps": steps, "persona_ms": persona_ms, "host_link_bytes_per_s": link}
 
 
 def _check_capacity(model: PersonaPlex, options: EngineOptions, out: Report) -> Findings:
     out.stage("Real-time callers, speaking recorded speech")
-    capacity = model.capacity
+    capacity, load = model.capacity, Load(model.capacity, model.costs)
     calls = {
         "duplex": min(capacity.sessions, capacity.pages // capacity.window),
         "turn": min(capacity.sessions, (capacity.pages + capacity.host_pages) // capacity.window),
-        "admitted_duplex": most_calls(capacity, model.costs, always_speaking=True),
-        "admitted_turn": most_calls(capacity, model.costs, always_speaking=False),
+        "admitted_duplex": load.most_calls(Wanted(always_speaking=True)),
+        "admitted_turn": load.most_calls(Wanted(always_speaking=False)),
     }
     out.line(f"Memory holds {calls['duplex']} duplex calls or {calls['turn']} turn calls, at a full window")
     out.line(f"Admission takes {calls['admitted_duplex']} duplex calls or {calls['admitted_turn']} turn calls")
-    out.line("callers  frames    late")
 
     def show(each: callers.Round) -> None:
-        out.line(f"{each.callers:7} {each.frames:7} {each.late_frames:7}  {' '.join(each.errors[:1])}".rstrip())
+        added = "" if each.added_ms is None else f"{each.added_ms:.0f}"
+        counts = each.callers, each.mean_age, each.frames, each.late_frames, each.parked
+        out.line(f"{' '.join(f'{count:7}' for count in counts)} {added:>9}  {' '.join(each.errors[:1])}".rstrip())
 
-    seconds = ROUND_S[model.network.device.type]
-    rounds = asyncio.run(callers.run_callers(model, options.detector, calls["admitted_duplex"], seconds, show))
-    calls["real_time"] = max((each.callers for each in rounds if each.in_real_time), default=0)
-    out.line(f"{calls['real_time']} duplex callers were served with under {callers.LATE_SHARE:.1%} of frames late")
-    return {"calls": calls, "callers": [each._asdict() for each in rounds]}
+    findings: Findings = {"calls": calls}
+    for mode, prefix in (("duplex", ""), ("turn", "turn_")):
+        out.line("callers     age  frames    late  parked  added ms")
+        rounds = callers.run_callers(
+            model, options, mode, calls[f"admitted_{mode}"], ROUND_S[model.network.device.type], show
+        )
+        served = calls[f"{prefix}real_time"] = max((each.callers for each in rounds if each.in_real_time), default=0)
+        out.line(f"{served} {mode} callers were served with under {callers.LATE_SHARE:.1%} of frames late")
+        findings[f"{prefix}callers"] = [each._asdict() for each in rounds]
+    return findings
 
 
 def _check_profile(model: PersonaPlex, out: Report) -> Findings:

@@ -3,15 +3,18 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from duplex.cache.pages import PAGE, pages_for
 from duplex.frames import FRAME_S, SILENT_FRAME
+from duplex.models.personaplex.model import PersonaPlex
 from duplex.models.personaplex.stepper import Stepper
 from duplex.prefill.columns import CARD, CODES
 from duplex.prefill.persona import Persona, voice_from_codes
+from duplex.scheduler.job import Move
 
 HALF_MINUTE = 375
 PERSONA_FRAMES = 250
@@ -49,6 +52,20 @@ def time_steps(stepper: Stepper, bytes_per_s: float) -> Iterator[Timing]:
             yield Timing(count, frames, seconds * 1000, read / bytes_per_s * 1000)
             if seconds > FRAME_S:
                 break
+
+
+def host_link(model: PersonaPlex) -> dict[str, float]:
+    """Bytes a second, in each direction, if calls can be parked."""
+    pages = range(1, 1 + min(model.capacity.host_pages, model.capacity.window))
+
+    def copy(to_host: bool) -> None:
+        model.start_moves([Move(page, page, to_host) for page in pages])
+        model.finish_moves()
+
+    ways = {"park": True, "restore": False} if pages else {}
+    return {
+        way: len(pages) * model.page_bytes / median_seconds(partial(copy, to_host)) for way, to_host in ways.items()
+    }
 
 
 def time_lone_step(stepper: Stepper) -> float:

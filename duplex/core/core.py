@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,35 +11,39 @@ from duplex.core.scoring import ScoringQueue
 from duplex.core.seat import Seat
 from duplex.core.stats import CoreSnapshot, CoreStats
 from duplex.errors import call_failed
+from duplex.frames import Pcm
 from duplex.models.base import Model, Output, PagedModel, Span
+from duplex.scheduler.admission import Wanted
 from duplex.scheduler.job import Demand, Job, Plan
+from duplex.scheduler.measure import Clock
 from duplex.scheduler.scheduler import Scheduler
 from duplex.system.failures import log_failure
 
 EARLY = 0.8  # of a step's expected time
+NOTICEABLE_S = 0.001
 
 
 @dataclass
 class Batch:
-    """A plan, from the start of its step until its outputs have been sent."""
+    """A plan, from the start of its step until its work is done."""
 
     plan: Plan
     seats: list[Seat]
     started: float
-    ended: float = 0.0
     units: float = 0.0
-    moves_begun: bool = False
+    moves_from: float | None = None
     wait: Callable[[], list[Output | Exception]] | None = None
     wait_from: float = 0.0  # until then the host has better things to do
-    outputs: Sequence[Output | Exception] = ()
 
 
 class Core:
     """Call `receive` and `run_pass` in turn, on one thread. It answers through `send`. Turns reach it as demands."""
 
-    def __init__(self, model: Model[Any], clock: Callable[[], float], send: Callable[[list[FromCore]], None]) -> None:
+    def __init__(self, model: Model[Any], clock: Clock, cpu: Clock, send: Callable[[list[FromCore]], None]) -> None:
         self.model, self._clock, self._send = model, clock, send
-        self.scheduler = Scheduler(model.capacity, model.costs)
+        self._cpu, self._computes_here = cpu, isinstance(model, PagedModel) and not model.costs.asynchronous
+        pinned = model.pinned_pages if isinstance(model, PagedModel) else None
+        self.scheduler = Scheduler(model.capacity, model.costs, pinned)
         self.scoring = ScoringQueue(model, self.scheduler)
         self.stats = CoreStats()
         self.seats: dict[str, Seat] = {}
@@ -51,10 +54,12 @@ class Core:
         self._deferred: list[ToCore] = []  # for those jobs
         self._watched: dict[Seat, Report | None] = {}  # each has a front end that waits for its report to change
         self._reports: list[FromCore] = []
+        self._launch_first = False  # the device is idle, so reports wait until it has its next step
 
     def receive(self, messages: Sequence[ToCore]) -> None:
         self.model.costs.fade(self._clock())
-        messages, self._deferred = [*self._deferred, *messages], []
+        if not self._busy:
+            messages, self._deferred = [*self._deferred, *messages], []
         for message in messages:
             seat = self.seats.get(message.call_id)
             if seat and seat.job in self._busy:
@@ -65,35 +70,40 @@ class Core:
             except Exception as error:
                 self._fail(error, message.call_id)
         for seat, before in list(self._watched.items()):
-            with self._contained(seat):
+            try:
                 if seat.job not in self._busy and (report := seat.report()) != before:
                     self._report(seat, report)
-        self._flush()
+            except Exception as error:
+                self._fail(error, seat.call_id)
+        if not self._launch_first:
+            self._flush()
 
     def run_pass(self) -> bool:
         """Returns whether to run another at once. If not, wait for messages or for `wake_at`.
 
-        A GPU steps by itself, so the next step starts before this one's outputs are sent. Any other device has
-        finished its step within the pass.
+        A GPU steps by itself, so one pass starts a step and a later one finishes it. Frames that came meanwhile are
+        then received, and the next step starts before this one's outputs are sent. Any other device finishes at once.
         """
-        if self._batch and self._clock() < self._batch.wait_from:
+        if not self._batch:
+            demands, self._demands = self._demands | self.scoring.demands(self._clock()), {}
+            self._batch = self._start(self.scheduler.plan(demands, self._clock()))
+        batch = self._batch
+        if batch.wait and self.model.costs.asynchronous and self._clock() < batch.wait_from:
             return False
-        stepped = self._finish_step()
-        if stepped and stepped.plan.has_background:  # the outputs must not wait behind that
-            self._complete(stepped)
-            return True
-
-        demands, self._demands = self._demands | self.scoring.demands(self._clock()), {}
-        plan = self.scheduler.plan(demands, self._clock())
-        self._start_step(plan)
-        self._complete(stepped)
-        if not (plan.steps and self.model.costs.asynchronous):
-            self._complete(self._finish_step())
-        return bool(plan or stepped)
+        self._batch = None
+        self._finish(batch)
+        return bool(batch.plan)
 
     @property
     def wake_at(self) -> float:
         return self._batch.wait_from if self._batch else math.inf
+
+    @property
+    def can_wait_until(self) -> float:
+        """How long it can be left alone, so that frames gather, without keeping a GPU idle."""
+        if self._batch or not self.model.costs.asynchronous:
+            return self.wake_at
+        return -math.inf if self.scheduler.has_speakers else math.inf
 
     def snapshot(self) -> CoreSnapshot:
         """Any thread may ask."""
@@ -105,6 +115,7 @@ class Core:
             {place: pool.size for place, pool in pools.items()},
             {place: pool.size - pool.free for place, pool in pools.items()},
             residency.prefixes.hits,
+            residency.drops,
             self.scheduler.queued_replies,
         )
 
@@ -127,7 +138,9 @@ class Core:
 
     def _open(self, opening: Open) -> None:
         """The front end has asked whether there is room, but other calls may have come since."""
-        if error := self.scheduler.room(opening.options.mode == "duplex").refusal:
+        options = opening.options
+        wanted = Wanted(options.mode == "duplex", options.window_s, self.model.persona_frames(opening.persona))
+        if error := self.scheduler.load().room(wanted).refusal:
             return self._reports.append(Failed(opening.call_id, error))
         seat = self.seats[opening.call_id] = Seat(opening, self.model, self.scheduler, self._clock)
         self._seat_of[seat.job], self._demands[seat.job], self._watched[seat] = seat, seat.demand(), None
@@ -146,93 +159,130 @@ class Core:
 
     # The model's work
 
-    def _start_step(self, plan: Plan) -> None:
-        batch = self._batch = Batch(plan, [self._seat_of[job] for job in plan.steps], self._clock())
+    def _start(self, plan: Plan) -> Batch:
+        model, batch = self.model, Batch(plan, [self._seat_of[job] for job in plan.steps], self._clock())
         self._busy = {*plan.steps, *(job for job, _ in (*plan.encodes, *plan.prefills))}
-        if isinstance(self.model, PagedModel) and plan.moves and plan.steps and self.model.costs.asynchronous:
-            self.model.start_moves(plan.moves)
-            batch.moves_begun, batch.started = True, self._clock()
         if batch.seats:
-            batch.units = self.scheduler.step_units(plan.steps)
-            with self._contained(*batch.seats), self._model_cpu():
-                batch.wait = self.model.start_step([seat.row() for seat in batch.seats])
+            batch.units = self.scheduler.step_units(plan)
+            with self._contained(*self._in_step(batch)), self._model_cpu():
+                rows = [seat.row() for seat in batch.seats]
+                if plan.piggyback and isinstance(model, PagedModel):
+                    batch.wait = model.start_piggybacked_step(
+                        rows, plan.piggyback, self._heard(plan), self._spans(plan)
+                    )
+                else:
+                    batch.wait = model.start_step(rows)
             # Waking early costs a short wait. Waking late would idle the device, and be taken for a slower step.
-            batch.wait_from = batch.started + EARLY * self.model.costs.step.seconds(batch.units)
-
-    def _finish_step(self) -> Batch | None:
-        batch, self._batch = self._batch, None
-        if batch and batch.wait:
-            with self._contained(*batch.seats), self._model_cpu():
-                batch.outputs = batch.wait()
-                batch.ended = self._clock()
-                self.stats.record_step(len(batch.seats), batch.ended - batch.started)
-                self.model.costs.step.observe(batch.units, batch.ended - batch.started)
-        self._busy = set()
+            batch.wait_from = batch.started + EARLY * model.costs.step.seconds(batch.units)
+        self._launch_first = False
+        self._flush()
+        if isinstance(model, PagedModel) and plan.moves and model.costs.asynchronous:
+            batch.moves_from = self._clock()
+            model.start_moves(plan.moves)
         return batch
 
-    def _complete(self, batch: Batch | None) -> None:
-        """Send a step's outputs, then do the background work that was planned with it."""
-        if batch is None:
-            return
-        for seat, output in zip(batch.seats, batch.outputs, strict=False):
+    def _in_step(self, batch: Batch) -> list[Seat]:
+        return [self._seat_of[job] for job in self._busy] if batch.plan.piggyback else batch.seats
+
+    def _finish(self, batch: Batch) -> None:
+        """Take the step's outputs, then do the background work that was planned with it."""
+        model, plan = self.model, batch.plan
+        if batch.wait:
+            with self._contained(*self._in_step(batch)):
+                self._take_outputs(batch, batch.wait)
+        self._busy = set()
+        copying = self._clock() < (batch.moves_from or 0) + model.costs.move.seconds(len(plan.moves))
+        self._launch_first = bool(batch.wait) and model.costs.asynchronous and not (plan.has_own_passes or copying)
+        if not self._launch_first:
+            self._flush()
+        if plan.moves and isinstance(model, PagedModel):  # not contained: if a copy fails, no cache can be trusted
+            self._finish_moves(model, batch)
+        if plan.has_own_passes and isinstance(model, PagedModel):
+            self._run_own_passes(model, plan)
+            self._flush()
+
+    def _take_outputs(self, batch: Batch, wait: Callable[[], list[Output | Exception]]) -> None:
+        with self._model_cpu():
+            outputs = wait()
+        ended = self._clock()
+        self.stats.record_step(len(batch.seats), ended - batch.started)
+        self.model.costs.step.observe(batch.units, ended - batch.started)
+        for seat, output in zip(batch.seats, outputs, strict=True):
             seat.step = None
             self._demands[seat.job] = seat.demand()
             try:
                 if isinstance(output, Exception):
                     raise output
-                self._report(seat, seat.report(StepResult(output, batch.started, batch.ended)))
+                self._report(seat, seat.report(StepResult(output, batch.started, ended)))
             except Exception as error:
                 self._fail(error, seat.call_id)
-        self._flush()
-        model, plan = self.model, batch.plan
-        if not isinstance(model, PagedModel):
-            return
-        if plan.moves:  # not contained: if a copy fails, no call's cache can be trusted
-            with self._timed("move", None if batch.moves_begun else len(plan.moves)):
-                if not batch.moves_begun:
-                    model.start_moves(plan.moves)
-                model.finish_moves()
-            self.stats.moved_pages += len(plan.moves)
-        self._encode(model, [(self._seat_of[job], count) for job, count in plan.encodes])
-        self._prefill(model, [(self._seat_of[job], count) for job, count in plan.prefills])
+        if batch.plan.piggyback:
+            self._encoded(batch.plan)
+            self._prefilled(batch.plan)
+
+    def _finish_moves(self, model: PagedModel[Any], batch: Batch) -> None:
+        cost, pages, waited_from = model.costs.move, len(batch.plan.moves), self._clock()
+        with self._model_cpu():
+            if batch.moves_from is None:
+                model.start_moves(batch.plan.moves)
+            model.finish_moves()
+        waited = self._clock() - waited_from
+        took = self._clock() - (batch.moves_from or waited_from)
+        if waited > NOTICEABLE_S or took < cost.seconds(pages):  # otherwise they ended, unseen, during the step
+            cost.observe(pages, took)
+        self.stats.seconds["move"] += waited
+        self.stats.moved_pages += pages
+
+    def _run_own_passes(self, model: PagedModel[Any], plan: Plan) -> None:
+        if work := plan.encodes:
+            with self._contained(*self._seats(work)), self._timed("encode", sum(count for _, count in work)):
+                model.encode(self._heard(plan))
+                self._encoded(plan)
+        plan.prefills = [(job, count) for job, count in plan.prefills if not self._seat_of[job].failed]
+        if work := plan.prefills:
+            reading_s = model.costs.reading_seconds(sum(len(job.table.pages) for job, _ in work))
+            with self._contained(*self._seats(work)), self._timed("prefill", sum(n for _, n in work), reading_s):
+                model.prefill(self._spans(plan))
+                self._prefilled(plan)
         if plan.scoring:
             with self._timed(self.scoring.next_work, plan.scoring):
                 self.scoring.advance(plan.scoring)
-        self._flush()
 
-    def _encode(self, model: PagedModel[Any], work: list[tuple[Seat, int]]) -> None:
-        if work:
-            with self._contained(*(seat for seat, _ in work)), self._timed("encode", sum(n for _, n in work)):
-                model.encode([(seat.stream, seat.take_audio(count)) for seat, count in work])
-                for seat, _ in work:
-                    self._demands[seat.job] = seat.demand()
-                    self._report(seat, seat.report())
+    def _seats(self, work: list[tuple[Job, int]]) -> list[Seat]:
+        return [self._seat_of[job] for job, _ in work]
 
-    def _prefill(self, model: PagedModel[Any], work: list[tuple[Seat, int]]) -> None:
-        if work := [(seat, count) for seat, count in work if not seat.failed]:
-            frames = sum(count for _, count in work)
-            with self._contained(*(seat for seat, _ in work)), self._timed("prefill", frames):
-                model.prefill([Span(seat.stream, seat.job.table, count) for seat, count in work])
-                for seat, count in work:
-                    self.scheduler.prefilled(seat.job, count)
-                self.stats.prefilled_frames += frames
+    def _heard(self, plan: Plan) -> list[tuple[Any, Pcm]]:
+        return [(self._seat_of[job].stream, self._seat_of[job].take_audio(count)) for job, count in plan.encodes]
+
+    def _spans(self, plan: Plan) -> list[Span[Any]]:
+        return [Span(self._seat_of[job].stream, job.table, count) for job, count in plan.prefills]
+
+    def _encoded(self, plan: Plan) -> None:
+        for seat in self._seats(plan.encodes):
+            self._demands[seat.job] = seat.demand()
+            self._report(seat, seat.report())
+
+    def _prefilled(self, plan: Plan) -> None:
+        for job, count in plan.prefills:
+            self.scheduler.prefilled(job, count)
+            self.stats.prefilled_frames += count
 
     @contextlib.contextmanager
-    def _timed(self, kind: str, units: float | None) -> Iterator[None]:
+    def _timed(self, kind: str, units: float, priced_apart_s: float = 0.0) -> Iterator[None]:
         started = self._clock()
         with self._model_cpu():
             yield
         seconds = self._clock() - started
         self.stats.seconds[kind] += seconds
-        if units is not None:
-            getattr(self.model.costs, kind).observe(units, seconds)
+        getattr(self.model.costs, kind).observe(units, seconds - priced_apart_s)
 
     @contextlib.contextmanager
     def _model_cpu(self) -> Iterator[None]:
-        """So that the rest of this thread's time can be counted as the host's."""
-        started = time.thread_time()
+        """So that the rest of the process's time can be counted as the host's. Only a model on the CPU takes any."""
+        started = self._cpu() if self._computes_here else None
         yield
-        self.stats.model_cpu_seconds += time.thread_time() - started
+        if started is not None:
+            self.stats.model_cpu_seconds += self._cpu() - started
 
     @contextlib.contextmanager
     def _contained(self, *seats: Seat) -> Iterator[None]:

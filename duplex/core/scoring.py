@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from duplex.errors import DuplexError
 from duplex.models.base import Model, Scorer, Scores
+from duplex.scheduler.admission import Wanted
 from duplex.scheduler.job import Demand, Job, Phase
 from duplex.scheduler.scheduler import Scheduler
 
@@ -55,7 +56,7 @@ class ScoringQueue:
         return {}
 
     def _begin(self, entry: Entry, now: float) -> None:
-        if error := self._scheduler.room(always_speaking=False).refusal:
+        if error := self._scheduler.load().room(Wanted(always_speaking=False)).refusal:
             return entry.finish(error)
         slot = self._scheduler.free_slot()
         self._job = self._scheduler.add(entry.scorer.open(slot), slot, False, False, now)

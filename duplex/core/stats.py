@@ -16,7 +16,7 @@ class Histogram:
 
 class CoreStats:
     def __init__(self) -> None:
-        self.model_cpu_seconds = 0.0  # of the core's thread
+        self.model_cpu_seconds = 0.0
         self.frames = 0  # rows, over all steps
         self.prefilled_frames = self.moved_pages = 0
         self.seconds = dict.fromkeys(("step", "move", "encode", "prefill", "score"), 0.0)  # of the model, by work
@@ -38,4 +38,5 @@ class CoreSnapshot(NamedTuple):
     pages: dict[str, int]  # by place: "device" or "host"
     pages_used: dict[str, int]
     prefix_hits: int
+    drops: int  # times that a call's pages were given up, to be prefilled again
     queued_replies: int

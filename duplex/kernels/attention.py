@@ -31,14 +31,17 @@ def paged_attention(
     key_scales: Tensor | None,  # [heads, slots]
     value_scales: Tensor | None,
     tables: Tensor,  # [sequences, width]
-    spans: Tensor,  # [sequences, 5]: first token, tokens, first position, pinned positions, skipped pages
-    context: int,
+    spans: Tensor,  # [sequences, 6]: first token, tokens, first position, pinned positions, skipped pages, context
+    most_context: int,
     longest: int,  # the most tokens in any span
 ) -> Tensor:
     """In one softmax, each query sees the pinned keys and the `context - pinned` newest of the others."""
     cache_format = CacheFormat.of(keys)
     output = torch.empty_like(queries, memory_format=torch.contiguous_format)
-    for table, (start, count, position, pinned, skipped) in zip(tables.cpu().numpy(), spans.tolist(), strict=True):
+    for table, span in zip(tables.cpu().numpy(), spans.tolist(), strict=True):
+        start, count, position, pinned, skipped, context = span
+        if not count:
+            continue
         tokens, end = slice(start, start + count), position + count
         if end <= context:  # nothing has left the window, so this is ordinary causal attention
             runs = _runs(table, 0, end, 0, 0, pinned=False)
@@ -71,7 +74,7 @@ def gathered_attention(
     value_scales: Tensor | None,
     tables: Tensor,
     spans: Tensor,
-    context: int,
+    most_context: int,
     longest: int,
 ) -> Tensor:
     """`paged_attention` on a copy of each sequence's pages, in order.
@@ -79,13 +82,13 @@ def gathered_attention(
     Read in place, they are summed one run at a time, so the rounding depends on which pages happened to be free.
     """
     output = torch.empty_like(queries, memory_format=torch.contiguous_format)
-    for table, (start, count, position, pinned, skipped) in zip(tables, spans.tolist(), strict=True):
+    for table, (start, count, position, pinned, skipped, context) in zip(tables, spans.tolist(), strict=True):
         pages, tokens = table[: pages_for(position + count) - skipped], slice(start, start + count)
         own: list[Any] = [
             None if each is None else each.unflatten(1, (-1, PAGE)).index_select(1, pages).flatten(1, 2)
             for each in (keys, values, key_scales, value_scales)
         ]
-        in_order, span = torch.arange(len(pages))[None], torch.tensor([[0, count, position, pinned, skipped]])
+        in_order, span = torch.arange(len(pages))[None], torch.tensor([[0, count, position, pinned, skipped, context]])
         output[tokens] = paged_attention(
             queries[tokens], pinned_queries[tokens], own[0], own[1], own[2], own[3], in_order, span, context, longest
         )

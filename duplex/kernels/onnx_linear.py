@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from duplex.kernels.quantize import GROUP, matrix_bits, quantize_int4, quantize_int8, rotate, row_blocks
+from duplex.kernels.quantize import GROUP, Int4Matrix, matrix_bits, quantize_int4, quantize_int8, rotate, row_blocks
 
 DOMAIN = "com.microsoft"
 BLOCK = {8: 128, 4: 32}  # inputs that share a scale. At 4 bits, 32 is both quicker and closer than 64
@@ -41,19 +41,21 @@ class BlockMatrix(NamedTuple):
     prepare: Callable[[Tensor], Tensor]  # scales and rotates float32 inputs to match
 
 
-def block_matrix(weight: Tensor, bits: int) -> BlockMatrix:
-    outputs, inputs = weight.shape
-    if matrix_bits(inputs, bits) == 4:
-        codes, scales, input_scales = quantize_int4(weight, BLOCK[4])
-        return BlockMatrix(4, inputs, codes.view(*scales.shape, -1), scales.float(), lambda x: rotate(x * input_scales))
+def block_matrix(weight: Tensor | Int4Matrix, bits: int) -> BlockMatrix:
+    """A matrix that is in 4 bits already must have groups of `BLOCK[4]`."""
+    if isinstance(weight, Int4Matrix) or matrix_bits(weight.shape[1], bits) == 4:
+        codes, scales, input_scales = weight if isinstance(weight, Int4Matrix) else quantize_int4(weight, BLOCK[4])
+        blocks = codes.view(*scales.shape, -1)
+        return BlockMatrix(4, len(input_scales), blocks, scales.float(), lambda x: rotate(x * input_scales))
 
+    outputs, inputs = weight.shape
     prepare = Tensor.contiguous if inputs % GROUP else rotate
-    blocks = math.ceil(inputs / BLOCK[8])
-    codes, scales = torch.empty(outputs, blocks, BLOCK[8], dtype=torch.uint8), torch.empty(outputs, blocks)
+    count = math.ceil(inputs / BLOCK[8])
+    codes, scales = torch.empty(outputs, count, BLOCK[8], dtype=torch.uint8), torch.empty(outputs, count)
     for rows, wide in row_blocks(weight):
         rounded = quantize_int8(F.pad(prepare(wide), (0, -inputs % BLOCK[8])).view(-1, BLOCK[8]))
-        codes[rows] = rounded.codes.view(torch.uint8).view(-1, blocks, BLOCK[8]) ^ 128  # adds 128
-        scales[rows] = rounded.scales.view(-1, blocks)
+        codes[rows] = rounded.codes.view(torch.uint8).view(-1, count, BLOCK[8]) ^ 128  # adds 128
+        scales[rows] = rounded.scales.view(-1, count)
     return BlockMatrix(8, inputs, codes, scales, prepare)
 
 
@@ -68,7 +70,7 @@ class Banks:
         self._threads = min(cores - self._torch_threads + 1, MAX_THREADS)
         self._filling: dict[Hashable, Bank] = {}
 
-    def add(self, weight: Tensor, bits: int, sequence: Hashable = None) -> Product:
+    def add(self, weight: Tensor | Int4Matrix, bits: int, sequence: Hashable = None) -> Product:
         """Matrices of one `sequence` run in the order that they are added, so they are banked together."""
         bank = self._filling.setdefault(sequence, Bank(self._threads))
         product = bank.add(block_matrix(weight, bits))

@@ -1,6 +1,7 @@
 """The 8-bit and 4-bit formats of a weight matrix. Every matrix is [outputs, inputs], stored row by row.
 
-Neither format needs calibration data, so a matrix is quantised as it is loaded, on the device that will use it.
+The functions here round each weight by itself, as a matrix is loaded. That is enough for 8 bits. Trained weights get
+their 4 bits from `calibrate.py`.
 """
 
 import functools
@@ -69,14 +70,24 @@ def quantize_int4(weight: Tensor, group: int = GROUP) -> Int4Matrix:
     outputs, inputs = weight.shape
     codes = weight.new_empty(outputs, inputs // 2, dtype=torch.uint8)
     scales = weight.new_empty(outputs, inputs // group, dtype=torch.float16)
-    input_scales = _column_sizes(weight).to(weight.dtype)
+    input_scales = column_sizes(weight).to(weight.dtype)
     for rows, block in row_blocks(weight):
         groups = rotate(block.div_(input_scales)).unflatten(1, (-1, group))
         levels, scales[rows] = _round_groups(groups)
-        # Read as int16, two neighbouring bytes are one number: bring the second's code down beside the first's.
-        pairs = levels.add_(ZERO_CODE).to(torch.int8).flatten(1).view(torch.int16)
-        codes[rows] = pairs | pairs >> 4
+        codes[rows] = pack_int4(levels.flatten(1))
     return Int4Matrix(codes, scales, input_scales)
+
+
+def pack_int4(levels: Tensor) -> Tensor:
+    """[outputs, inputs], from -8 to 7 -> an `Int4Matrix`'s codes"""
+    # Read as int16, two neighbouring bytes are one number: bring the second's code down beside the first's.
+    pairs = (levels.to(torch.int8) + ZERO_CODE).contiguous().view(torch.int16)
+    return (pairs | pairs >> 4).to(torch.uint8)
+
+
+def dequantize(matrix: Int4Matrix) -> Tensor:
+    """The weights that it stands for, in float32."""
+    return rotate(unpack_int4(matrix.codes, matrix.scales)).mul_(matrix.input_scales)
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -116,7 +127,7 @@ def _round_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
     return levels, least_squares
 
 
-def _column_sizes(weight: Tensor) -> Tensor:
+def column_sizes(weight: Tensor) -> Tensor:
     """[inputs], around 1. Each row has an equal say, or a few large rows would set the sizes for all."""
     squares = weight.new_zeros(weight.shape[1], dtype=torch.float32)
     for _, block in row_blocks(weight):

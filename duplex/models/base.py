@@ -16,7 +16,7 @@ from duplex.events import Codes, ErrorEvent, WarningEvent
 from duplex.frames import Pcm, Said, Tokens, level
 from duplex.options import Mode, SessionOptions
 from duplex.options.session import SILENCE_MS
-from duplex.scheduler.costs import Costs
+from duplex.scheduler.costs import Costs, Piggyback
 from duplex.scheduler.job import Backlog, Capacity, Move
 from duplex.system.process import ModelProcess
 from duplex.text.apologies import apology_for
@@ -206,6 +206,10 @@ class Model(ABC, Generic[S]):
         """
         return None
 
+    def persona_frames(self, persona: Any) -> int:
+        """How much of a cache it takes."""
+        return 0
+
     @abstractmethod
     def open(self, persona: Any, options: SessionOptions, slot: int) -> S:
         """Begin a call. `slot`, from 1 to `capacity.sessions`, is its own until it ends."""
@@ -247,6 +251,16 @@ class PagedModel(Model[S]):
     @abstractmethod
     def prefill(self, spans: Sequence[Span[S]]) -> None:
         """Put frames in the cache."""
+
+    def start_piggybacked_step(
+        self, rows: Sequence[Row[S]], room: Piggyback, heard: Sequence[tuple[S, Pcm]], spans: Sequence[Span[S]]
+    ) -> Callable[[], list[Output | Exception]]:
+        """`start_step`, with `encode` and `prefill` for other calls, in one pass. Its costs list the `piggybacks`."""
+        raise NotImplementedError
+
+    def pinned_pages(self, used: int) -> int:
+        """How many host pages can be parked in without a wait. `used` are, so it may get more ready."""
+        return self.capacity.host_pages
 
     @abstractmethod
     def start_moves(self, moves: Sequence[Move]) -> None:

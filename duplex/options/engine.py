@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from duplex.errors import DuplexError
 from duplex.options.rules import PATH, SWITCH, TEXT, WORDS, Rule, checked, choice, integer, is_text, number, option
+from duplex.options.session import WINDOW
 
 Bits = Literal[16, 8, 4]
 
@@ -77,8 +78,11 @@ def backend(default: Any, rule: Rule, flag: str, help: str, *tags: str) -> Any:
 @dataclass(frozen=True)
 class EngineOptions:
     device: str | None = personaplex(None, DEVICE, "--device", "cpu, cuda or cuda:N (default: a GPU if there is one)")
-    dtype: Literal["float32", "bfloat16"] | None = personaplex(
-        None, choice("float32", "bfloat16"), "--dtype", "default: bfloat16 on a GPU; on a CPU, float32 if it fits"
+    dtype: Literal["float32", "bfloat16", "float16"] | None = personaplex(
+        None,
+        choice("float32", "bfloat16", "float16"),
+        "--dtype",
+        "default: 16 bits on a GPU, and 32 where a CPU has room",
     )
     cache_bits: Bits | None = personaplex(None, BITS, "--cache-bits", "for keys and values (default: widest that fits)")
     weight_bits: Bits | None = personaplex(None, BITS, "--weight-bits", "for weights (default: widest that fits)")
@@ -86,6 +90,9 @@ class EngineOptions:
     max_sessions: int | None = model(None, integer(1, 4096), "--max-sessions N", "calls at once (default: what fits)")
     window: Literal["pinned", "sliding"] = personaplex(
         "pinned", choice("pinned", "sliding"), "--window", "whether the persona stays in view (default: pinned)"
+    )
+    window_s: float | None = personaplex(
+        None, WINDOW, "--window-s S", "the most that a call remembers, besides its persona (default: the model's)"
     )
     cache_gb: float | None = personaplex(
         None, GIGABYTES, "--cache-gb GB", "device memory for calls (default: all free)"
@@ -133,6 +140,15 @@ class EngineOptions:
     agent: Callable[..., Any] | str | None = option(
         None, AGENT, "--agent FILE:NAME", "an async function that takes each call, such as clinic.py:clinic", "server"
     )
+
+    @property
+    def has_chat_model(self) -> bool:
+        return bool(self.llm_url or self.llm_model or self.answerer)
+
+    @property
+    def loads_transcriber(self) -> bool:
+        """With a speech model, at start."""
+        return bool(self.transcriber or self.has_chat_model) and not self.stt_url
 
 
 def engine_options(given: Mapping[str, Any]) -> EngineOptions:

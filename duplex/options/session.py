@@ -58,6 +58,7 @@ LANGUAGE = Rule(
 GREETING = Rule(f"True, False or {TEXT.wanted}", lambda value: isinstance(value, bool) or is_text(value))
 APOLOGY = Rule("text of at most 300 characters", lambda value: is_text(value) and len(value) <= 300)
 TOOLS = Rule("a list of functions", lambda value: isinstance(value, list | tuple), as_tools)
+WINDOW = number(5, 3600)
 RATE, TEMPERATURE, TOP_K = integer(8000, 192_000), number(0, 100), integer(0, 2**31 - 1)
 
 
@@ -103,6 +104,7 @@ class SessionOptions:
     history_tokens: int | None = updatable(None, integer(64, 1_000_000))
     client_tools: bool = option(False, SWITCH)
     record: bool = option(True, SWITCH)
+    window_s: float | None = option(None, WINDOW)
 
     @property
     def ends_by_meaning(self) -> bool:

@@ -33,7 +33,8 @@ class Layout(NamedTuple):
     positions: Tokens  # of each frame in its call
     slots: Tokens  # of each frame in the cache
     tables: Tokens  # each span's pages
-    spans: Tokens  # each span's start in the pass and length, then its table's length, pinned and skipped
+    spans: Tokens  # each span's start in the pass and length, then its table's length, pinned, skipped and context
+    contexts: Tokens  # of each frame's call
 
 
 def lay_out(spans: Sequence[tuple[PageTable, int]]) -> Layout:
@@ -42,8 +43,9 @@ def lay_out(spans: Sequence[tuple[PageTable, int]]) -> Layout:
     descriptions, start = [], 0
     for row, (table, count) in zip(tables, spans, strict=True):
         row[: len(table.pages)] = table.pages
-        descriptions.append([start, count, table.length, table.pinned, table.skipped])
+        descriptions.append([start, count, table.length, table.pinned, table.skipped, table.context])
         start += count
     positions = np.concatenate([table.length + np.arange(count) for table, count in spans])
     slots = np.concatenate([table.slots(count) for table, count in spans])
-    return Layout(positions, slots, tables, np.array(descriptions, np.int64))
+    described = np.array(descriptions, np.int64)
+    return Layout(positions, slots, tables, described, np.repeat(described[:, 5], described[:, 1]))

@@ -11,6 +11,8 @@ from duplex.cache.pages import PAGE
 from duplex.frames import Tokens
 from duplex.prefill.columns import AGENT, SINE, STREAMS, TEXT, USER, held_frames
 
+# The assistant role that PersonaPlex was trained on.
+DEFAULT_PROMPT = "You are a wise and friendly teacher. Answer questions or provide advice in a clear and engaging way."
 GAP_FRAMES = 6
 SYSTEM_TAG = "<system>"
 

@@ -16,25 +16,25 @@ class Tape:
     and the rest are UNKNOWN. A frame is "held" when the agent is forced to be silent in it.
     """
 
-    def __init__(self, persona: Persona, initial: Tokens, context: int, hold: bool) -> None:
-        self._initial, self._context = initial, context
-        self._recent: deque[Tokens] = deque(maxlen=context)
+    def __init__(self, persona: Persona, initial: Tokens, context: int, kept: int, hold: bool) -> None:
+        self._initial = initial
+        self._recent: deque[Tokens] = deque(maxlen=kept)
         self._to_prefill: Tokens
         self.elapsed = 0  # frames completed since the persona; with the seed, it decides the random draws
         self.pending = held_frames(1)[0]
-        self.restart(persona)
+        self.restart(persona, context)
         # An agent that may speak at once needs a step, not prefill, for the persona's last frame: that step samples
         # the first tokens of the conversation.
         self._opening = not hold and len(self._to_prefill) > 0
         if self._opening:
             self.pending, self._to_prefill = self._to_prefill[-1], self._to_prefill[:-1]
 
-    def restart(self, persona: Persona, forget: int = 0) -> None:
+    def restart(self, persona: Persona, context: int, forget: int = 0) -> None:
         """Queue `persona` for an empty cache, then as much history as fits, less its last `forget` frames."""
         for _ in range(min(forget, len(self._recent))):
             self._recent.pop()
         recent = self.recent
-        room = max(0, self._context - len(persona.frames))
+        room = max(0, context - len(persona.frames))
         self._previous = self._initial
         self._to_prefill = np.concatenate([persona.frames, recent[max(0, len(recent) - room) :]])
         if len(self._to_prefill):

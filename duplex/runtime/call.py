@@ -52,8 +52,8 @@ class Call:
         self.wake_at = math.inf  # when the clock will next have something for it
         self.has_work = False  # otherwise, a pass leaves it alone until then, or until there is input or a report
         self._arrival, self._stats = arrival, stats
-        self._realtime, self._takes_turns = arrival.options.realtime, arrival.options.mode == "turn"
-        self._stopwatch = Stopwatch(self.mailbox.id, self._realtime, stats)
+        self.realtime, self._takes_turns = arrival.options.realtime, arrival.options.mode == "turn"
+        self._stopwatch = Stopwatch(self.mailbox.id, self.realtime, stats)
         self._collected: deque[InputFrame | Command] = deque()
         self._speech_ms: deque[int] = deque()  # of the collected frames that have been through the detector
         self._full_since = math.inf
@@ -67,7 +67,7 @@ class Call:
         self._recalling = self._backlogged = False
 
     def is_live_beside(self, share: Share) -> bool:
-        return self._realtime and self._arrival.share is not share
+        return self.realtime and self._arrival.share is not share
 
     # Input
 
@@ -140,7 +140,7 @@ class Call:
     def _status(self) -> Status:
         outbox, agent_events, recording = self.mailbox.outbox, self.mailbox.agent_events, self._arrival.recording
         behind = outbox.full or (agent_events is not None and agent_events.full)
-        behind |= recording is not None and not self._realtime and recording.full
+        behind |= recording is not None and not self.realtime and recording.full
         recovering = self.conversation.reply_is_starting and self._arrival.recovering()
         return Status(outbox.droppable_frames, behind, self._backlogged, recovering)
 
@@ -191,7 +191,7 @@ class Call:
         self.mailbox.agent_has_spoken = conversation.agent_has_spoken
         self._dispatch(now)
         # A live `duplex` call with nothing queued needs only its next frame, or the clock.
-        self.has_work = conversation.has_work or bool(self._ops) or self._takes_turns or not self._realtime
+        self.has_work = conversation.has_work or bool(self._ops) or self._takes_turns or not self.realtime
         self.wake_at = conversation.wake_at
 
     def _is_late(self, due: float, now: float) -> bool:
@@ -200,7 +200,7 @@ class Call:
             self._playout_due = now + FRAME_S
             return False
         due, self._playout_due = max(due, self._playout_due), self._playout_due + FRAME_S
-        return self._realtime and now > due
+        return self.realtime and now > due
 
     # Output
 

@@ -163,9 +163,15 @@ class Runtime:
         """Checked options as this model takes them, or an error."""
         info = self.info
         options = SessionOptions(**given).resolved(info.modes[0])
+        if most := self.options.window_s:
+            if (options.window_s or most) > most:
+                raise DuplexError("invalid_option", f"window_s can be at most {most:g} on this engine.")
+            options = dataclasses.replace(options, window_s=options.window_s or most)
         if options.mode not in info.modes:
             raise DuplexError("invalid_option", f"{info.name} runs only in {info.modes[0]} mode.")
         info.require_adapter(options.lora)
+        if given.get("window_s") and not self.model.capacity.context:
+            raise DuplexError("invalid_option", f"{info.name} has no window. To limit its memory, set history_tokens.")
         if options.codes and not info.has_codes:
             raise DuplexError("invalid_option", f"codes needs a model that speaks in tokens, and {info.name} does not.")
         return options

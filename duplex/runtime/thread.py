@@ -16,21 +16,16 @@ from duplex.runtime.worker import Worker
 from duplex.scheduler.costs import FADE_S
 
 STUCK_S = 30.0  # for one pass, unless this machine needs over a second for a step
-HOST_SAMPLE_FRAMES, HOST_SAMPLE_S = 2000, 4.0  # which takes 40 live calls
 STOP_WAIT_S = 10.0  # for the running pass; a stuck worker must not hold up the exit
-# A pass visits every call, so with many calls and a quick model, frames gather for a moment and share one.
-GATHER_S_PER_CALL, MAX_GATHER_S = 80e-6, 0.008
 
 log = logging.getLogger("duplex")
 
 
 class WorkerThread:
     def __init__(self, model: Model[Any], detector: SpeechDetector) -> None:
-        self.worker = Worker(model, detector, time.monotonic)
+        self.worker = Worker(model, detector, time.monotonic, time.process_time)
         self.failure: DuplexError | None = None  # set once the worker has stopped, for whatever reason
-        self.loop_cpu_seconds = 0.0  # a server reports its event loop's
         self._busy_since = math.inf  # when the running pass began
-        self._sample = 0.0, 0.0, 0  # the time, the host's CPU time, and the frames taken by then
         self._work = threading.Event()
         self._thread = threading.Thread(target=self._run, name="duplex-worker", daemon=True)
         self._thread.start()
@@ -71,9 +66,7 @@ class WorkerThread:
                 self._busy_since = started = time.monotonic()
                 more = worker.run_pass()
                 self._busy_since = math.inf
-                self._measure_host(started)
-                gather_s = min(GATHER_S_PER_CALL * len(worker.calls), MAX_GATHER_S)
-                if (left := started + gather_s - time.monotonic()) > 0:
+                if (left := worker.gather_until(started) - time.monotonic()) > 0:
                     time.sleep(left)
                 if not more:  # even with no calls it wakes, or a slow spell's costs would refuse them for ever
                     self._work.wait(worker.wake_at() - time.monotonic() if worker.core.seats else FADE_S)
@@ -89,15 +82,3 @@ class WorkerThread:
             if time.monotonic() - self._busy_since > limit_s:
                 log.error("The worker has been stuck for %.0f s", limit_s)
                 self.fail(DuplexError("engine_failed", "The engine's worker is stuck."))
-
-    def _measure_host(self, now: float) -> None:
-        """The worker and the event loop share one interpreter, so their times add. A few calls say little of many."""
-        core, frames = self.worker.core, self.worker.stats.input_frames
-        began, seconds_before, frames_before = self._sample
-        if frames - frames_before >= HOST_SAMPLE_FRAMES or now - began > HOST_SAMPLE_S:
-            seconds = time.thread_time() - core.stats.model_cpu_seconds + self.loop_cpu_seconds
-            self._sample = now, seconds, frames
-            if seconds_before and now - began <= HOST_SAMPLE_S:
-                core.scheduler.costs.observe_host((seconds - seconds_before) / (frames - frames_before))
-            else:
-                core.scheduler.costs.fade_host((now - began) / HOST_SAMPLE_S)

@@ -11,22 +11,28 @@ from duplex.frames import FRAME_S
 from duplex.models.base import Model
 from duplex.options import SessionOptions
 from duplex.runtime.call import Arrival, Call
+from duplex.runtime.host import HostLoad
 from duplex.runtime.stats import CallStats, Snapshot
 from duplex.runtime.vad import OneAtATime, SpeechDetector
-from duplex.scheduler.admission import Room
+from duplex.scheduler.admission import Room, Wanted, tightest
 from duplex.system.failures import log_failure
 from duplex.system.signal import gathered_wakeups
 from duplex.turns.table import State
 
 DETECT_ROUNDS = 16  # frames of one call that a pass detects speech in, so that a burst cannot hold up the others
 NEARLY_FULL = 0.99
+# A pass visits every call, so with many calls and a quick model, frames gather for a moment and share one.
+GATHER_S_PER_CALL, MAX_GATHER_S = 80e-6, 0.008
 
 
 class Worker:
     """Has no thread of its own: `WorkerThread` gives it one, and tests and the simulator give it a virtual clock."""
 
-    def __init__(self, model: Model[Any], detector: SpeechDetector, clock: Callable[[], float]) -> None:
-        self.core = Core(model, clock, send=self._take_reports)
+    def __init__(
+        self, model: Model[Any], detector: SpeechDetector, clock: Callable[[], float], cpu: Callable[[], float]
+    ) -> None:
+        self.core = Core(model, clock, cpu, send=self._take_reports)
+        self.host = HostLoad(lambda: cpu() - self.core.stats.model_cpu_seconds)
         self.calls: dict[str, Call] = {}
         self.arrivals: deque[Arrival] = deque()  # any thread may append
         self.stats = CallStats()
@@ -38,6 +44,8 @@ class Worker:
         """Returns whether to run another at once. If not, wait for input or for `wake_at`."""
         messages = self._admit_and_retire()
         now = self._clock()
+        self.host.update(now, self.stats.input_frames)
+        self.core.model.costs.host = self.host.per_frame
         awake = [
             call for call in self.calls.values() if call.has_work or call.mailbox.inbox.items or call.wake_at <= now
         ]
@@ -50,6 +58,10 @@ class Worker:
         core_has_more = self.core.run_pass()
         return core_has_more or bool(self._unblocked) or any(c.undetected or c.mailbox.outbox.closed for c in awake)
 
+    def gather_until(self, started: float) -> float:
+        """When the pass after the one that `started` may begin, however soon there is input."""
+        return min(started + min(GATHER_S_PER_CALL * len(self.calls), MAX_GATHER_S), self.core.can_wait_until)
+
     def wake_at(self) -> float:
         return min(self._clock() + FRAME_S, self.core.wake_at, *(call.wake_at for call in self.calls.values()))
 
@@ -58,7 +70,8 @@ class Worker:
         leaving = len(self.calls) < len(self.core.seats) or any(
             c.mailbox.outbox.closed for c in list(self.calls.values())
         )
-        room = self.core.scheduler.room(options.mode == "duplex")
+        load = self.core.scheduler.load()
+        room = tightest(load.room(Wanted(options.mode == "duplex", options.window_s)), self.host.room(self._live_calls))
         return Room(min(room.fullness, NEARLY_FULL)) if leaving else room
 
     def snapshot(self) -> Snapshot:
@@ -79,10 +92,19 @@ class Worker:
         ended = [call_id for call_id, call in self.calls.items() if call.mailbox.outbox.closed]
         for call_id in ended:
             del self.calls[call_id]
+        messages: list[ToCore] = [*map(Close, ended)]
         for arrival in arrivals:
-            self.calls[arrival.mailbox.id] = Call(arrival, self._info, self.stats, self._detector.open())
+            if arrival.options.realtime and (error := self.host.room(self._live_calls).refusal):
+                arrival.mailbox.close(error)  # it was asked before the others that came with it had their places
+            else:
+                self.calls[arrival.mailbox.id] = Call(arrival, self._info, self.stats, self._detector.open())
+                messages.append(Open(arrival.mailbox.id, arrival.persona, arrival.options))
             self.arrivals.popleft()
-        return [*map(Close, ended), *(Open(each.mailbox.id, each.persona, each.options) for each in arrivals)]
+        return messages
+
+    @property
+    def _live_calls(self) -> int:
+        return sum(call.realtime for call in list(self.calls.values()))
 
     def _detect(self, calls: list[Call]) -> None:
         for call in calls:

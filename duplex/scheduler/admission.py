@@ -1,50 +1,94 @@
-"""Whether one more call can be promised all that it may come to need."""
+"""Whether one more call can be served on time.
+
+A `duplex` call is promised a row in every step, and its whole window. A `turn` call is promised neither. It is priced
+at the length that it has, and at the chance that it is speaking.
+"""
 
 import bisect
+import math
 from collections.abc import Collection
 from typing import NamedTuple, Self
 
+from duplex.cache.pages import context_within, pages_for, window_pages
 from duplex.errors import DuplexError
-from duplex.frames import FRAME_S
-from duplex.scheduler.costs import Costs
-from duplex.scheduler.job import Capacity, Job, Phase
+from duplex.scheduler.background import SPAN_FRAMES, room_to_grow
+from duplex.scheduler.costs import FRAME_LIMIT_S, Costs
+from duplex.scheduler.job import REPLY_FRAMES, Capacity, Job, Phase
 
-SWAP_PAGES = 8  # kept free, so that two calls can trade places when device and host are both full
-SPEAKING_SHARE = 0.5  # of `turn` calls, at any moment
+SPEAKING_SHARE = 0.4  # of `turn` calls, at any moment. About as many are listening
+SPREAD = 2  # standard deviations above that, for which there must be rows. Beyond them, replies queue
+USUAL_LENGTH = 0.4  # of a window: the average among calls of two minutes. A shorter call is priced at this
+USUAL_PERSONA = 250  # frames, for where a call's own is not known yet
 TURN_S = 10.0  # from one of a call's replies to the next
-STEP_LIMIT_S = 0.8 * FRAME_S  # the rest of a frame is for prefill
 RETRY_AFTER_S = 5.0
 
 
-class Census(NamedTuple):
-    """The calls that an engine has, as admission counts them."""
+class Wanted(NamedTuple):
+    """A call that asks for a place."""
 
+    always_speaking: bool  # `duplex` mode
+    window_s: float | None = None
+    persona_frames: int = USUAL_PERSONA
+
+    def window(self, capacity: Capacity) -> int:
+        return window_pages(context_within(capacity.context, self.persona_frames, self.window_s))
+
+
+class Group(NamedTuple):
     calls: int = 0
-    duplex_calls: int = 0
-    live_calls: int = 0  # only these have deadlines
-    live_turn_calls: int = 0
-    live_rows: float = 0  # that they are expected to need in a step
+    pages: int = 0  # that they are priced at, in all
+
+    def plus(self, calls: int, pages_each: float) -> "Group":
+        return Group(self.calls + calls, self.pages + round(calls * pages_each))
+
+    @property
+    def mean_pages(self) -> float:
+        return self.pages / max(1, self.calls)
+
+
+class Census(NamedTuple):
+    """The calls that a device has, as admission counts them. Only live ones have deadlines."""
+
+    duplex: Group = Group()
+    turn: Group = Group()
+    live_duplex: Group = Group()
+    live_turn: Group = Group()
+    replying: int = 0  # of the live `turn` calls, now
 
     @classmethod
-    def of(cls, jobs: Collection[Job]) -> Self:
-        live = [job for job in jobs if job.realtime]
-        expected = sum(_rows(job.always_speaking) for job in live)
-        rows = max(expected, sum(job.phase is Phase.SPEAKING for job in live))
-        turn_calls = sum(not job.always_speaking for job in live)
-        return cls(len(jobs), sum(job.always_speaking for job in jobs), len(live), turn_calls, rows)
+    def of(cls, jobs: Collection[Job], capacity: Capacity) -> Self:
+        def group(members: list[Job]) -> Group:
+            return Group(len(members), sum(_priced_pages(job, capacity) for job in members))
 
-    def plus(self, count: int, always_speaking: bool) -> "Census":
+        by_mode = [[job for job in jobs if job.always_speaking is is_duplex] for is_duplex in (True, False)]
+        live = [[job for job in members if job.realtime] for members in by_mode]
+        replying = sum(job.phase is Phase.SPEAKING for job in live[1])
+        return cls(group(by_mode[0]), group(by_mode[1]), group(live[0]), group(live[1]), replying)
+
+    def plus(self, count: int, wanted: Wanted, capacity: Capacity) -> "Census":
         """With so many more real-time calls."""
-        calls, duplex_calls, live_calls, turn_calls, rows = self
-        duplex_calls += count * always_speaking
-        turn_calls += count * (not always_speaking)
-        return Census(
-            calls + count, duplex_calls, live_calls + count, turn_calls, rows + count * _rows(always_speaking)
-        )
+        window = wanted.window(capacity)
+        if wanted.always_speaking:
+            return self._replace(
+                duplex=self.duplex.plus(count, window), live_duplex=self.live_duplex.plus(count, window)
+            )
+        pages = min(window, max(usual_pages(capacity.window), self.turn.mean_pages))  # it will be like the others
+        return self._replace(turn=self.turn.plus(count, pages), live_turn=self.live_turn.plus(count, pages))
+
+    @property
+    def replies(self) -> float:
+        """The most that are expected at once."""
+        calls = self.live_turn.calls
+        likely = calls * SPEAKING_SHARE + SPREAD * math.sqrt(calls * SPEAKING_SHARE * (1 - SPEAKING_SHARE))
+        return max(self.replying, min(calls, likely))
 
 
-def _rows(always_speaking: bool) -> float:
-    return 1 if always_speaking else SPEAKING_SHARE
+def usual_pages(window: int) -> int:
+    return round(USUAL_LENGTH * window)
+
+
+def _priced_pages(job: Job, capacity: Capacity) -> int:
+    return min(job.window, max(usual_pages(capacity.window), job.wanted_pages))
 
 
 class Room(NamedTuple):
@@ -68,48 +112,69 @@ def tightest(*rooms: Room) -> Room:
     return max(rooms, key=lambda room: (room.refusal is not None, room.fullness))
 
 
-def room(jobs: Collection[Job], capacity: Capacity, costs: Costs, always_speaking: bool) -> Room:
-    """For one more real-time call of that mode."""
-    now = Census.of(jobs)
-    why = _shortage(now.plus(1, always_speaking), capacity, costs)
-    return Room.counted(len(jobs), len(jobs) + (0 if why else most_calls(capacity, costs, always_speaking, now)), why)
+class Load(NamedTuple):
+    """All that a device's admission goes by. It is a value, so a front end can be sent it, and ask for itself."""
 
+    capacity: Capacity
+    costs: Costs
+    census: Census = Census()
+    overloaded: bool = False  # a reply has lately had to wait for time or memory
 
-def most_calls(capacity: Capacity, costs: Costs, always_speaking: bool, now: Census = Census()) -> int:  # noqa: B008
-    """How many more real-time calls of one mode would be admitted. By default, to an empty engine."""
+    def room(self, wanted: Wanted) -> Room:
+        """For one more real-time call."""
+        calls, why = self.census.duplex.calls + self.census.turn.calls, self._shortage(wanted, 1)
+        return Room.counted(calls, calls + (0 if why else self.most_calls(wanted)), why)
 
-    def too_many(count: int) -> bool:
-        return _shortage(now.plus(count, always_speaking), capacity, costs) is not None
+    def most_calls(self, wanted: Wanted) -> int:
+        """How many more such calls would be admitted."""
+        counts = range(1, self.capacity.sessions + 1)
+        return bisect.bisect_left(counts, True, key=lambda count: self._shortage(wanted, count) is not None)
 
-    return bisect.bisect_left(range(1, capacity.sessions + 1), True, key=too_many)
+    def serves_one(self, wanted: Wanted) -> bool:
+        """Whether a lone call is on time, even at the end of its window."""
+        return self.costs.step.seconds(self.costs.step_units(1, wanted.window(self.capacity))) <= FRAME_LIMIT_S
 
-
-def _shortage(census: Census, capacity: Capacity, costs: Costs) -> str | None:
-    calls, duplex_calls, live_calls, _, rows = census
-    # `duplex` calls never leave the device. `turn` calls take turns on at least one window of it.
-    on_device = (duplex_calls + (calls > duplex_calls)) * capacity.window
-    in_all = capacity.pages + max(0, capacity.host_pages - SWAP_PAGES)
-    if calls > capacity.sessions:
-        return f"it takes {capacity.sessions} calls at once"
-    if on_device > capacity.pages or calls * capacity.window > in_all:
-        return "its cache memory is promised to other calls"
-    if live_calls == 1:  # there is no deadline that the newcomer could break
+    def _shortage(self, wanted: Wanted, count: int) -> str | None:
+        capacity, census = self.capacity, self.census.plus(count, wanted, self.capacity)
+        duplex, turn = census.duplex, census.turn
+        if duplex.calls + turn.calls > capacity.sessions:
+            return f"it takes {capacity.sessions} calls at once"
+        # Any one `turn` call must be able to speak, however long it grows.
+        replying = census.replies * (census.live_turn.mean_pages + pages_for(REPLY_FRAMES)) + room_to_grow(
+            capacity.pages
+        )
+        replying = max(min(replying, census.replies * capacity.window), capacity.window if turn.calls else 0)
+        if duplex.pages + replying > capacity.pages or duplex.pages + turn.pages > capacity.pages + capacity.host_pages:
+            return "its cache memory is taken by other calls"
+        if census.live_duplex.calls + census.live_turn.calls == 1:  # there is no deadline that the newcomer could break
+            return None
+        if self.overloaded:
+            return "replies are already waiting for the model"
+        seconds = frame_seconds(self.costs, census, census.replies, census.replies * census.live_turn.mean_pages)
+        if seconds > FRAME_LIMIT_S:
+            return f"with one more call a frame could take {seconds * 1000:.0f} ms of its 80"
+        parked = max(0, duplex.pages + turn.pages - capacity.pages)
+        if self.costs.move.seconds(2 * parked) > TURN_S / 2:  # in each turn they come back, and others make way
+            return "its parked calls could not be brought back in time"
         return None
-    step_s = costs.step.seconds(costs.step_units(rows, rows * capacity.window))  # as long as they will all become
-    host_s = live_calls * costs.host  # a call sends its frames whether or not they are stepped
-    if step_s > STEP_LIMIT_S:
-        return f"with one more call a step would take {step_s * 1000:.0f} ms of each 80 ms frame"
-    if host_s + (0 if costs.asynchronous else step_s) > STEP_LIMIT_S:
-        return f"with one more call the host would need {host_s * 1000:.0f} ms of each 80 ms frame"
-    if costs.asynchronous and (total_s := step_s + _between_steps(census, capacity, costs)) > STEP_LIMIT_S:
-        return f"with one more call its turns would take {total_s * 1000:.0f} ms of each 80 ms frame"
-    return None
 
 
-def _between_steps(census: Census, capacity: Capacity, costs: Costs) -> float:
-    """What `turn` calls add to a GPU's frame. Most of their passes prefill, and the host cannot work during those."""
-    calls = census.live_turn_calls
-    prefill_s = (1 - SPEAKING_SHARE) * calls * (costs.encode.per_unit + costs.prefill.per_unit)
-    parked = min(calls, max(0, census.calls - capacity.pages // capacity.window))
-    restore_s = parked * costs.move.seconds(capacity.window) * FRAME_S / TURN_S
-    return calls * costs.host + prefill_s + restore_s
+def frame_seconds(costs: Costs, census: Census, replies: float, their_pages: float) -> float:
+    """The longest that a frame takes, while so many `turn` calls are replying.
+
+    One that arrives just after a step has begun waits that out, and then its own. Between them the two steps have every
+    row once, and read the weights twice.
+    """
+    rows, pages = census.live_duplex.calls + replies, census.live_duplex.pages + their_pages
+    listening = min(census.live_turn.calls - replies, SPEAKING_SHARE * census.live_turn.calls)
+    spans = math.ceil(2 * listening / SPAN_FRAMES)  # about half are short ones, at a pause
+    pages += spans * census.live_turn.mean_pages
+    piggyback = costs.piggyback_for(listening / 2)
+    seconds = 2 * costs.step.seconds(costs.step_units(rows / 2, pages / 2, piggyback)) + costs.handling_seconds(rows)
+    if listening and not piggyback:
+        seconds += costs.encode.seconds(max(listening, SPAN_FRAMES)) + costs.prefill.seconds(
+            max(listening, SPAN_FRAMES)
+        )
+    if not costs.asynchronous:
+        seconds += (census.live_duplex.calls + census.live_turn.calls) * costs.host
+    return seconds

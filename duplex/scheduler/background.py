@@ -1,6 +1,6 @@
 """Fills a pass's slack with encoding, parking, restoring, prefill and scoring, earliest deadline first."""
 
-from duplex.cache.pages import PAGE
+from duplex.cache.pages import PAGE, pages_for
 from duplex.scheduler.costs import Cost, Costs
 from duplex.scheduler.job import Job, Phase, Plan
 from duplex.scheduler.residency import Residency
@@ -13,22 +13,30 @@ RATION = 16
 PARKING_ORDER = (Phase.SCORING, Phase.IDLE, Phase.LISTENING, Phase.CONNECTING, Phase.EXPECTING, Phase.SPEAKING)
 
 
+def room_to_grow(device_pages: int) -> int:
+    """Pages that are kept from new replies, for those that run long: a minute for one, and more on a large device."""
+    return pages_for(750) + device_pages // 16
+
+
 def _must_catch_up(job: Job) -> bool:
     return job.always_speaking or job.phase is Phase.CONNECTING or job.demand.step_due is not None
 
 
-def _to_encode(job: Job) -> int:
-    """Rounding depends on where a chunk ends. With `batch_invariant` the call alone decides that, never the slack."""
+def to_encode(job: Job, eagerly: bool = False) -> int:
+    """Rounding depends on where a chunk ends. With `batch_invariant` the call alone decides that, never the slack.
+
+    `eagerly` is for where a short span is cheap: once the user has paused, nothing is then left to hold up the reply.
+    """
     frames = job.demand.to_encode
     if job.chunk > 1:
         return frames if _must_catch_up(job) else frames - frames % job.chunk
-    gathering = job.phase in (Phase.LISTENING, Phase.EXPECTING) and not job.flush
+    gathering = (job.phase is Phase.LISTENING or (job.phase is Phase.EXPECTING and not eagerly)) and not job.flush
     return 0 if gathering and frames < SPAN_FRAMES else frames
 
 
-def _to_prefill(job: Job, encoded: int = 0) -> int:
-    """`encoded` more frames will be ready in this pass."""
-    frames = job.to_prefill + encoded
+def to_prefill(job: Job, encoded: int = 0) -> int:
+    """`encoded` more frames will be ready in this pass. A call that was dropped stays so until its next turn."""
+    frames = 0 if job.dropped and job.phase is Phase.IDLE else job.to_prefill + encoded
     if _must_catch_up(job) and encoded == job.demand.to_encode:
         return frames
     return max(0, frames - (job.table.length + frames) % job.chunk)
@@ -37,27 +45,27 @@ def _to_prefill(job: Job, encoded: int = 0) -> int:
 def _is_urgent(job: Job) -> bool:
     """Whether someone is waiting on its work. Then it goes first, and other calls may be parked for it."""
     if job.phase in (Phase.IDLE, Phase.LISTENING):
-        return job.to_prefill >= LONG_BACKLOG
+        return job.to_prefill - job.dropped >= LONG_BACKLOG and bool(to_prefill(job))
     return job.phase is not Phase.SCORING
 
 
-def _priority(job: Job) -> tuple[bool, bool, float]:
+def priority(job: Job) -> tuple[bool, bool, float]:
     """Earliest deadline first, but EXPECTING calls rank below SPEAKING ones."""
     return not _is_urgent(job), job.phase is Phase.EXPECTING, job.due
 
 
 def _may_park(job: Job, other: Job) -> bool:
-    if job.phase is Phase.SCORING:
-        return other.phase is Phase.IDLE and not _is_urgent(other)
-    return _is_urgent(job) and _priority(other) >= _priority(job)
+    if _is_urgent(job):
+        return priority(other) >= priority(job)
+    return other.phase is Phase.IDLE and not _is_urgent(other)
 
 
-def needs_background(job: Job) -> bool:
+def needs_background(job: Job, eagerly: bool = False) -> bool:
     if job.phase is Phase.SCORING:
         return not job.caught_up
     if job.phase is Phase.SPEAKING:
-        return not job.can_step
-    return bool(_to_encode(job) or _to_prefill(job) or (job.parked and job.phase is Phase.EXPECTING))
+        return not job.can_step or job.wanted_pages > job.claim + 1
+    return bool(to_encode(job, eagerly) or to_prefill(job) or (job.parked and job.phase is Phase.EXPECTING))
 
 
 class Meter:
@@ -72,9 +80,9 @@ class Meter:
     def seconds(self) -> float:
         return self.cost.seconds(self.units)
 
-    def grant(self, wanted: int, slack: float, now: float) -> int:
+    def grant(self, wanted: int, slack: float, now: float, rationed: bool) -> int:
         most = min(MAX_UNITS, self.cost.units_within(slack + self.seconds))
-        if wanted > 0 and most == self.units == 0:
+        if rationed and wanted > 0 and most == self.units == 0:
             self._denied_since = now if self._denied_since is None else self._denied_since
             most = RATION if now - self._denied_since >= STARVED_S else 0
         granted = max(0, min(wanted, most - self.units))
@@ -85,30 +93,38 @@ class Meter:
 
 
 class Background:
-    def __init__(self, jobs: list[Job], residency: Residency, costs: Costs) -> None:
-        self._jobs, self._residency, self._costs = jobs, residency, costs
+    def __init__(self, residency: Residency, costs: Costs) -> None:
+        self._jobs, self._residency, self._costs = residency.jobs, residency, costs
         self._meters = self._encode, self._move, self._prefill = (
             Meter(costs.encode),
             Meter(costs.move),
             Meter(costs.prefill),
         )
         self._slack = self._hidden = self._now = 0.0
+        self._rationed = True
+        self.displaced: list[Job] = []  # by the latest plan
 
-    def fill(self, plan: Plan, waiting: list[Job], slack: float, hidden: float, now: float) -> None:
-        """The first `hidden` seconds of copying cost nothing: they run beside the step."""
-        self._slack, self._hidden, self._now = max(0, slack), hidden, now
+    def fill(self, plan: Plan, waiting: list[Job], slack: float, hidden: float, now: float, piggybacks: bool) -> None:
+        """The first `hidden` seconds of copying cost nothing: they run beside the step.
+
+        While live calls' steps have `piggybacks`, frames cannot starve, and get no pass of their own after a step.
+        """
+        self._slack, self._hidden, self._now, self._rationed = max(0, slack), hidden, now, not piggybacks
         for meter in self._meters:
             meter.units = 0
+        self.displaced = []
+        own_passes = not (piggybacks and plan.steps)
         blocked = False  # an earlier deadline is short of memory, so later ones get none
         in_progress: set[bytes] = set()
-        for job in sorted(waiting, key=_priority):
+        for job in sorted(waiting, key=priority):
             if job.phase is Phase.SCORING:
-                self._plan_scoring(plan, job, blocked)
+                if not plan.piggyback:
+                    self._plan_scoring(plan, job, blocked)
                 continue
-            encoded = self._plan_encoding(plan, job)
+            encoded = self._plan_encoding(plan, job) if own_passes else 0
             pages, short = self._find_pages(plan, job, blocked)
             blocked |= short
-            if self._restore(plan, job, pages):
+            if self._restore(plan, job, pages) and own_passes:
                 self._plan_prefill(plan, job, encoded, pages, in_progress)
 
     def _left(self, for_copying: bool = False) -> float:
@@ -118,7 +134,7 @@ class Background:
         )
 
     def _grant(self, meter: Meter, wanted: int) -> int:
-        return meter.grant(wanted, self._left(meter is self._move), self._now)
+        return meter.grant(wanted, self._left(meter is self._move), self._now, self._rationed or meter is self._move)
 
     def _restore(self, plan: Plan, job: Job, pages: int) -> bool:
         """Returns whether all of its pages will be on the device."""
@@ -132,41 +148,64 @@ class Background:
         return max(0, min(wanted, granted - before))
 
     def _plan_encoding(self, plan: Plan, job: Job) -> int:
-        count = self._grant_frames(self._encode, _to_encode(job))
+        count = self._grant_frames(self._encode, to_encode(job))
         if count:
             plan.encodes.append((job, count))
-        job.flush &= count < job.demand.to_encode
         return count
 
     def _find_pages(self, plan: Plan, job: Job, blocked: bool) -> tuple[int, bool]:
         """How many device pages the job may hold in this pass, and whether it is still short of them."""
-        if job.reserved is not None:
-            return job.reserved, False
-        wanted = job.wanted_pages
-        available = job.resident + (0 if blocked else self._residency.unclaimed(self._jobs))
-        if available < wanted and not blocked and (_is_urgent(job) or job.phase is Phase.SCORING):
-            self._park_for(plan, job, wanted - available)
-            available = job.resident + self._residency.unclaimed(self._jobs)
+        wanted, speaks = job.wanted_pages, job.phase is Phase.SPEAKING
+        if wanted <= job.claim and not (speaks and job.reserved is None):
+            return job.claim, False
+        if speaks and job.reserved is None and not self._may_reply(job):
+            return 0, True
+        available = job.claim + (0 if blocked else self._residency.unclaimed())
+        if available < wanted and not blocked and (_is_urgent(job) or job.dropped or job.phase is Phase.SCORING):
+            self._make_room(plan, job, wanted - available)
+            available = job.claim + self._residency.unclaimed()
         if available < wanted:
             return (available, True) if _is_urgent(job) else (0, False)
-        if job.phase is Phase.SPEAKING:
-            job.reserved = wanted  # from here until its turn ends, nothing can hold it up
+        if speaks:
+            job.reserved = wanted
         return wanted, False
 
-    def _park_for(self, plan: Plan, job: Job, count: int) -> None:
-        busy = {job, *(other for other, _ in plan.prefills)}
+    def _may_reply(self, job: Job) -> bool:
+        """Running replies cannot be parked, so they must leave room for one another to run long.
+
+        Few do, so on a large device they share that room. If it runs out after all, the latest reply pauses.
+        """
+        speakers, size = (
+            [job, *(other for other in self._jobs if other.reserved is not None)],
+            self._residency.pool.size,
+        )
+        held = job.wanted_pages + sum(other.claim for other in speakers[1:])
+        if job.always_speaking or held + room_to_grow(size) <= size:
+            return True
+        longest = (
+            each.window if each.always_speaking else each.pages_after(each.demand.reply_frames) for each in speakers
+        )
+        return sum(longest) <= size
+
+    def _make_room(self, plan: Plan, job: Job, count: int) -> None:
+        """Park other calls' pages or, once the host is full too, drop them."""
+        residency, busy = self._residency, {job, *(other for other, _ in (*plan.prefills, *plan.encodes))}
         victims = [
-            other for other in self._jobs if other.reserved is None and other not in busy and _may_park(job, other)
+            other
+            for other in self._jobs
+            if other.resident and other.reserved is None and other not in busy and _may_park(job, other)
         ]
         # Among calls in one phase, whichever entered it last is likely to be needed last.
         for victim in sorted(victims, key=lambda other: (PARKING_ORDER.index(other.phase), -other.due)):
-            if count and victim.resident:
-                copies, resident = (
-                    self._grant(self._move, self._residency.copies_to_park(victim, count)),
-                    victim.resident,
-                )
-                plan.moves += self._residency.park(victim, count, copies)
-                count -= resident - victim.resident
+            resident, copies = victim.resident, self._grant(self._move, residency.copies_to_park(victim, count))
+            plan.moves += residency.park(victim, count, copies)
+            self.displaced.append(victim)
+            if resident - victim.resident < min(count, resident) and residency.host_is_full:
+                if victim.phase is Phase.SCORING:  # it has no tape to go back to
+                    continue
+                residency.drop(victim)
+            if (count := count - (resident - victim.resident)) <= 0:
+                return
 
     def _plan_prefill(self, plan: Plan, job: Job, encoded: int, pages: int, in_progress: set[bytes]) -> None:
         self._residency.share_prefix(job, pages)
@@ -174,8 +213,11 @@ class Background:
         page = table.length // PAGE
         if page < len(keys) and table.length % PAGE == 0 and keys[page] in in_progress:
             return  # another call is computing this page now, and will share it
-        count = self._grant_frames(self._prefill, min(_to_prefill(job, encoded), table.room(pages)), table.length)
-        if count:
+        self._slack -= (reading := self._costs.reading_seconds(len(table.pages)))
+        count = self._grant_frames(self._prefill, min(to_prefill(job, encoded), table.room(pages)), table.length)
+        if not count:
+            self._slack += reading
+        else:
             self._residency.grow(job, count)
             plan.prefills.append((job, count))
             in_progress.update(keys[page : (table.length + count) // PAGE])

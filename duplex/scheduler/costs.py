@@ -1,8 +1,14 @@
 """How long work takes: measured at start-up, and corrected by every pass."""
 
+import bisect
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from duplex.frames import FRAME_S
 
 FADE_S = 1.0  # with no work to measure, a drift above 1 falls to its square root this often
+MARGIN_S = 0.010  # of each frame, left for noise and for the way to the socket
+FRAME_LIMIT_S = FRAME_S - MARGIN_S
 
 
 @dataclass
@@ -39,6 +45,22 @@ class Cost:
             self.drift, self._as_of = min(self.drift, self.drift ** (0.5 ** (elapsed / FADE_S))), now
 
 
+class Piggyback(NamedTuple):
+    """Room in a step for other calls' frames, which then share its reading of the weights. It is always padded."""
+
+    frames: int  # to prefill
+    rows: float = 0.0  # that would take as long, apart from the pages that its spans read
+
+    @property
+    def spans(self) -> int:
+        return min(self.frames, 32)
+
+    @property
+    def heard(self) -> int:
+        """Frames to encode."""
+        return min(self.frames, 64)
+
+
 @dataclass
 class Costs:
     step: Cost  # a unit is a row
@@ -47,23 +69,36 @@ class Costs:
     move: Cost = field(default_factory=Cost)  # a page
     rows_per_page: float = 0.0  # what reading a page adds to a step
     asynchronous: bool = False  # a GPU steps while it copies pages, and while the host works
-    host: float = 200e-6  # seconds for each frame of each call: sockets, speech detection and turns
+    batch_sizes: tuple[int, ...] = ()  # a step is padded to the next of these
+    piggybacks: tuple[Piggyback, ...] = ()  # smallest first
+    core: float = 80e-6  # the core's own seconds for a row, while the device waits for it
+    host: float = 0.0  # seconds for each frame of each call, of a front end that shares the core's interpreter
     score: Cost = field(init=False)  # a frame
 
     def __post_init__(self) -> None:
-        self._assumed_host = self.host
         # Prefill, and then the heads and the depth transformer. This guess is corrected once there is a recording.
         self.score = Cost(2 * self.prefill.fixed, 1.5 * self.prefill.per_unit, chunk=self.prefill.chunk)
 
-    def step_units(self, rows: float, pages: float) -> float:
-        return rows + pages * self.rows_per_page
+    def step_units(self, rows: float, pages: float, piggyback: Piggyback | None = None) -> float:
+        if rows and (index := bisect.bisect_left(self.batch_sizes, rows)) < len(self.batch_sizes):
+            rows = self.batch_sizes[index]
+        return rows + pages * self.rows_per_page + (piggyback.rows if piggyback else 0)
 
-    def observe_host(self, seconds: float) -> None:
-        self.host += 0.3 * (min(seconds, 2 * self.host) - self.host)
+    def rows_seconds(self, rows: float) -> float:
+        """What so many more rows add to a step."""
+        return rows * self.step.per_unit * self.step.drift
 
-    def fade_host(self, half_lives: float) -> None:
-        """While there are too few calls to measure it. A high figure would keep away those that could correct it."""
-        self.host = min(self.host, self._assumed_host + 0.5**half_lives * (self.host - self._assumed_host))
+    def reading_seconds(self, pages: float) -> float:
+        return self.rows_seconds(pages * self.rows_per_page)
+
+    def handling_seconds(self, rows: float) -> float:
+        """The host's part in so many rows' delay. A frame sees half of them launched three times, and then sent."""
+        return rows * (1.5 * self.core + 0.5 * self.host) if self.asynchronous else rows * self.core
+
+    def piggyback_for(self, frames: float) -> Piggyback | None:
+        """The smallest that holds so many, or else the largest."""
+        fitting = [each for each in self.piggybacks if each.frames >= frames] or self.piggybacks[-1:]
+        return fitting[0] if fitting else None
 
     def fade(self, now: float) -> None:
         """Call this before each pass."""

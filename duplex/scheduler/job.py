@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from duplex.cache.pages import PageTable, pages_for, window_pages
+from duplex.scheduler.costs import Piggyback
+
+REPLY_FRAMES = 64  # that a reply has pages for in advance. A usual one takes about 50
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,8 @@ class Capacity:
 class Backlog(Protocol):
     """What a call's cache still lacks, as its stream reports it."""
 
-    pinned: int  # positions that stay in view for the whole call
+    context: int  # positions in view
+    pinned: int  # those that stay in view for the whole call
     prefix_keys: Sequence[bytes]  # one for each leading page that other calls may share
 
     @property
@@ -33,6 +37,9 @@ class Backlog(Protocol):
 
     def skip(self, count: int) -> None:
         """Pass over frames that the prefix cache already holds."""
+
+    def rewind(self) -> None:
+        """The cache has been emptied, so all that was in view must be prefilled again."""
 
 
 class Phase(enum.Enum):
@@ -68,8 +75,9 @@ class Job:
     demand: Demand = Demand(Phase.CONNECTING)  # noqa: RUF009
     next_frame: float = 0.0  # when the frame after the last one stepped should arrive
     flush: bool = False  # encode its audio now, without waiting for a full span
-    reserved: int | None = None  # pages promised for as long as it speaks, once they have been found
+    reserved: int | None = None  # pages promised while it speaks, once they have been found. A long reply needs more
     parked: int = 0  # pages in host memory
+    dropped: int = 0  # frames to prefill again, because its pages were given to other calls
     chunk: int = 1  # above 1, its frames are encoded and prefilled in whole chunks until a step needs the rest
 
     @property
@@ -89,14 +97,22 @@ class Job:
         return max(self.reserved or 0, self.resident)
 
     @property
+    def window(self) -> int:
+        return window_pages(self.table.context)
+
+    def pages_after(self, frames: int) -> int:
+        """The pages that it will have once it has caught up, and then had so many more frames."""
+        table = self.table
+        frames += table.length + self.demand.to_encode + self.to_prefill
+        return min(self.window, max(len(table.pages), pages_for(frames) - table.skipped))
+
+    @property
     def wanted_pages(self) -> int:
-        """The device pages that it needs in order to catch up and, if it is to speak, to finish."""
-        window = window_pages(self.table.context)
+        """The device pages that it needs in order to catch up and, if it is to speak, to go on for a while."""
         if self.always_speaking:
-            return window
-        frames = self.table.length + self.demand.to_encode + self.to_prefill
-        frames += self.demand.reply_frames if self.phase is Phase.SPEAKING else 0
-        return min(window, max(len(self.table.pages), pages_for(frames) - self.table.skipped))
+            return self.window
+        speaks = self.phase in (Phase.SPEAKING, Phase.EXPECTING)
+        return self.pages_after(min(REPLY_FRAMES, self.demand.reply_frames or REPLY_FRAMES) if speaks else 0)
 
     @property
     def caught_up(self) -> bool:
@@ -121,12 +137,14 @@ class Plan:
     moves: list[Move] = field(default_factory=list)
     encodes: list[tuple[Job, int]] = field(default_factory=list)
     prefills: list[tuple[Job, int]] = field(default_factory=list)
+    piggyback: Piggyback | None = None  # the encodes and prefills are part of the step, which has this room for them
     scoring: int = 0  # frames for the recording that is being scored: to encode if it has any left, else to score
     unblocked: bool = False  # a reservation or a shared prefix has let a call go on, with no work for the model
 
     @property
-    def has_background(self) -> bool:
-        return bool(self.moves or self.encodes or self.prefills or self.scoring)
+    def has_own_passes(self) -> bool:
+        """Whether it has work for the model that comes after the step."""
+        return not self.piggyback and bool(self.encodes or self.prefills or self.scoring)
 
     def __bool__(self) -> bool:
-        return bool(self.steps) or self.has_background or self.unblocked
+        return bool(self.steps or self.moves) or self.has_own_passes or self.unblocked

@@ -1,6 +1,9 @@
-"""Which pages are on the device, which are parked, and which are shared."""
+"""Which pages are on the device, which are parked, and which are shared.
 
-from collections.abc import Iterable
+A `turn` call's pages are only a cache of its tape, so they can also be nowhere.
+"""
+
+from collections.abc import Callable
 
 from duplex.cache.pages import PAGE, PagePool
 from duplex.prefill.prefix import MAX_PREFIX_PAGES, PrefixCache
@@ -14,15 +17,30 @@ class Residency:
     Within its claim a job therefore always gets a page, at worst by evicting a persona that no call holds.
     """
 
-    def __init__(self, capacity: Capacity) -> None:
-        self.pool = PagePool(capacity.pages)
+    def __init__(self, capacity: Capacity, in_runs: bool = True, pinned: Callable[[int], int] | None = None) -> None:
+        """`pinned` is told how many host pages are in use, and says how many could be without a wait."""
+        self.jobs: list[Job] = []
+        self._pinned = pinned or (lambda used: capacity.host_pages)
+        self.drops = 0
+        self.pool = PagePool(capacity.pages, in_runs)
         self.host = PagePool(capacity.host_pages)
         self.prefixes = PrefixCache(self.pool, min(capacity.pages // 2, MAX_PREFIX_PAGES))
         # A full page never changes. It keeps its host page while there is room, so parking it again copies nothing.
         self.host_copies: dict[tuple[Job, int], int] = {}
 
-    def unclaimed(self, jobs: Iterable[Job]) -> int:
-        return self.pool.size - sum(job.claim for job in jobs)
+    def unclaimed(self) -> int:
+        return self.pool.size - sum(job.claim for job in self.jobs)
+
+    @property
+    def host_is_full(self) -> bool:
+        return not (self.host.free or self.host_copies)
+
+    def _host_page(self) -> int | None:
+        """None if the host is full, or has yet to pin more."""
+        used = self.host.size - self.host.free
+        if used < self._pinned(used):
+            return self.host.allocate()
+        return self.host_copies.popitem()[1] if self.host_copies else None
 
     def _allocate(self, after: int, *vacated: int) -> int:
         if not self.pool.free:
@@ -70,9 +88,8 @@ class Residency:
             page = job.table.pages[index]
             host_page = self.host_copies.pop((job, page), None)
             if host_page is None:
-                if len(moves) == most_copies or not (self.host.free or self.host_copies):
+                if len(moves) == most_copies or (host_page := self._host_page()) is None:
                     break
-                host_page = self.host.allocate() if self.host.free else self.host_copies.popitem()[1]
                 moves.append(Move(page, host_page, to_host=True))
             self.pool.release(page)
             job.table.pages[index] = -host_page
@@ -93,12 +110,21 @@ class Residency:
             job.parked -= 1
         return moves
 
+    def drop(self, job: Job) -> None:
+        """Give up all of its pages. It loses nothing but the time to prefill them again."""
+        assert job.backlog
+        waiting = job.to_prefill - job.dropped
+        self.release(job)
+        job.backlog.rewind()
+        job.dropped = max(0, job.to_prefill - max(0, waiting))
+        self.drops += 1
+
     def release(self, job: Job) -> None:
         """Empty the job's table."""
         for page in job.table.pages:
             self._release(job, page) if page > 0 else self.host.release(-page)
         job.table.pages.clear()
-        job.table.length = job.table.skipped = job.parked = 0
+        job.table.length = job.table.skipped = job.parked = job.dropped = 0
 
     def _release(self, job: Job, page: int) -> None:
         self.pool.release(page)

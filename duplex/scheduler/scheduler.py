@@ -1,17 +1,16 @@
 """Plans each pass: every frame that is ready for a step, then background work in the slack."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from duplex.cache.pages import PAGE, PageTable
-from duplex.frames import FRAME_S
-from duplex.scheduler import admission
+from duplex.scheduler.admission import RETRY_AFTER_S, Census, Load, frame_seconds
 from duplex.scheduler.background import Background, needs_background
-from duplex.scheduler.costs import Costs
+from duplex.scheduler.costs import FRAME_LIMIT_S, MARGIN_S, Costs
 from duplex.scheduler.job import Backlog, Capacity, Demand, Job, Phase, Plan
+from duplex.scheduler.piggyback import fill_piggyback
 from duplex.scheduler.residency import Residency
 
-MARGIN_S = 0.010  # of each frame, left for everything that is not the model
 SLICE_S = 0.020  # background work in one pass beside real-time calls: a frame that arrives meanwhile waits this long
 LONG_SLICE_S = 0.250  # and with no such call
 LONE_SLICE_S = 1.5  # and for a recording that has the engine to itself
@@ -23,19 +22,26 @@ DUE_S[Phase.SCORING] = math.inf
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, costs: Costs) -> None:
+    def __init__(self, capacity: Capacity, costs: Costs, pinned: Callable[[int], int] | None = None) -> None:
         self.capacity, self.costs = capacity, costs
-        self.residency = Residency(capacity)
-        self.jobs: list[Job] = []
+        self.residency = Residency(capacity, not costs.asynchronous, pinned)
+        self.jobs = self.residency.jobs
         # A pass looks only at these, so calls with nothing to do cost it nothing.
         self._ready: dict[Job, float] = {}  # with a frame for the step, and its deadline
         self._waiting: list[Job] = []  # for background work
         self._speakers: set[Job] = set()  # real-time `turn` calls whose replies have been given a row
-        self._background = Background(self.jobs, self.residency, costs)
+        self._background = Background(self.residency, costs)
+        self._census: Census | None = None  # as of the last call to come or go, which is close enough for pricing rows
+        self._now, self._overloaded_until = 0.0, -math.inf
 
-    def room(self, always_speaking: bool) -> admission.Room:
+    def load(self) -> Load:
         """Reads a copy, so any thread may ask."""
-        return admission.room(list(self.jobs), self.capacity, self.costs, always_speaking)
+        census = Census.of(list(self.jobs), self.capacity)
+        return Load(self.capacity, self.costs, census, self._now < self._overloaded_until)
+
+    @property
+    def has_speakers(self) -> bool:
+        return any(job.reserved is not None for job in self.jobs)
 
     @property
     def queued_replies(self) -> int:
@@ -47,14 +53,15 @@ class Scheduler:
 
     def add(self, backlog: Backlog | None, slot: int, always_speaking: bool, realtime: bool, now: float) -> Job:
         phase = Phase.SPEAKING if always_speaking else Phase.CONNECTING
-        table = PageTable(self.capacity.context, backlog.pinned if backlog else 0)
+        table = PageTable(backlog.context, backlog.pinned) if backlog else PageTable(0)
         self.jobs.append(Job(backlog, table, slot, always_speaking, realtime, phase, now + DUE_S[Phase.CONNECTING]))
-        self.jobs[-1].chunk = self.costs.prefill.chunk
+        self.jobs[-1].chunk, self._census = self.costs.prefill.chunk, None
         return self.jobs[-1]
 
     def remove(self, job: Job) -> None:
         self.residency.release(job)
         self.jobs.remove(job)
+        self._census = None
         self._ready.pop(job, None)
         self._speakers.discard(job)
         self._waiting = [other for other in self._waiting if other is not job]
@@ -62,7 +69,11 @@ class Scheduler:
     def reset(self, job: Job, now: float) -> None:
         """The job's stream has restarted, and needs an empty cache."""
         self.residency.release(job)
-        job.table.pinned, job.due = job.backlog.pinned if job.backlog else 0, now
+        job.due = now
+        if job.backlog:
+            job.table.context, job.table.pinned = job.backlog.context, job.backlog.pinned
+        if job.reserved is not None:
+            job.reserved = min(job.reserved, job.window)
         if not job.always_speaking:
             job.reserved = None
             self._speakers.discard(job)
@@ -83,22 +94,36 @@ class Scheduler:
 
     def plan(self, demands: Mapping[Job, Demand], now: float) -> Plan:
         """A job that is not in `demands` wants what it wanted before."""
+        self._now = now
         for job, demand in demands.items():
             self._update(job, demand, now)
             self._ready.pop(job, None) if demand.step_due is None else self._ready.update({job: demand.step_due})
-        if self._waiting or any(map(needs_background, demands)):  # parking for one call can leave another waiting
-            for job in self.jobs:
-                if job.phase is Phase.EXPECTING and now > job.due + PATIENCE_S:
-                    job.phase = Phase.LISTENING
-            self._waiting = [job for job in self.jobs if needs_background(job)]
+            if job.reserved is not None and len(job.table.pages) + job.table.missing(1) > job.reserved:
+                job.reserved = None  # its reply has outrun its pages, and must wait for more
+        self._waiting = [job for job in dict.fromkeys([*self._waiting, *demands]) if self._still_waits(job, now)]
 
         plan = Plan(self._choose_rows(now))
         for job in plan.steps:
             self.residency.grow(job, 1)
             job.next_frame = self._ready.pop(job)
+        if any(self._is_held_up(job) and now > job.due + PATIENCE_S for job in self._ready):
+            self._overloaded_until = now + RETRY_AFTER_S
         if self._waiting:
             self._fill_slack(plan, now)
         return plan
+
+    def _still_waits(self, job: Job, now: float) -> bool:
+        if job.phase is Phase.EXPECTING and now > job.due + PATIENCE_S:
+            job.phase = Phase.LISTENING
+        return needs_background(job, eagerly=bool(self.costs.piggybacks))
+
+    def _is_held_up(self, job: Job) -> bool:
+        """Whether a live reply waits for a row or for memory, and not for its own work."""
+        return (
+            job.realtime
+            and not job.always_speaking
+            and (job.reserved is None or (job.caught_up and job not in self._speakers))
+        )
 
     def _live(self) -> list[Job]:
         return [job for job in self.jobs if job.realtime and job.can_step and self._has_row(job)]
@@ -110,19 +135,18 @@ class Scheduler:
         """Admission expects only some calls to speak at once. Beyond what a frame has time for, replies queue."""
         # A call that has stopped sending frames, as when its caller is away, must not keep others waiting.
         self._speakers = {job for job in self._speakers if job in self._ready or now < job.next_frame + PATIENCE_S}
-        live = [job for job in self.jobs if job.realtime]
-        speaking = [job for job in live if self._has_row(job)]
-        rows, pages = len(speaking), sum(job.claim for job in speaking)
-        limit = FRAME_S - MARGIN_S - (0 if self.costs.asynchronous else len(live) * self.costs.host)
+        census = self._census = self._census or Census.of(self.jobs, self.capacity)
+        replies, pages = len(self._speakers), sum(job.claim for job in self._speakers)
         for job in sorted(queued, key=lambda job: job.due):
-            rows, pages = rows + 1, pages + job.claim
-            if rows > 1 and self.costs.step.seconds(self.costs.step_units(rows, pages)) > limit:
+            replies, pages = replies + 1, pages + job.claim
+            has_company = replies + census.live_duplex.calls > 1
+            if has_company and frame_seconds(self.costs, census, replies, pages) > FRAME_LIMIT_S + MARGIN_S / 2:
                 return
             self._speakers.add(job)
 
     def _budget(self, live: list[Job]) -> float:
         """A frame that arrives just as this pass begins must wait it out, and still make its own step in time."""
-        return FRAME_S - MARGIN_S - self._step_seconds(live) if live else math.inf
+        return FRAME_LIMIT_S - self._step_seconds(live) - self.costs.handling_seconds(len(live)) if live else math.inf
 
     def _choose_rows(self, now: float) -> list[Job]:
         """Every real-time frame that has a row, and as many others as the budget allows, longest waiting first."""
@@ -148,19 +172,33 @@ class Scheduler:
             longest = max(longest, 2 * least) if len(self.jobs) > 1 else max(LONE_SLICE_S, 8 * least)
         stepping, live = self._step_seconds(plan.steps), self._live()
         # Only frames that arrive during this pass will be in the next step.
-        arriving = [job for job in live if job.next_frame <= now + stepping + longest] or live[:1]
-        slack, hidden = min(self._budget(arriving) - stepping, longest), stepping if self.costs.asynchronous else 0
-        self._background.fill(plan, self._waiting, slack, hidden, now)
-        plan.unblocked = not all(map(needs_background, self._waiting))
+        piggybacks = bool(self.costs.piggybacks and live)
+        horizon = now + stepping + (SLICE_S if piggybacks else longest)
+        arriving = [job for job in live if job.next_frame <= horizon] or live[:1]
+        slack = min(self._budget(arriving) - stepping - self.costs.handling_seconds(len(plan.steps)), longest)
+        if piggybacks and plan.steps:
+            due = min((job.next_frame for job in plan.steps if job.realtime), default=math.inf)
+            own = due - MARGIN_S - now - stepping - self.costs.handling_seconds(len(plan.steps))
+            fill_piggyback(plan, self._waiting, self.residency, self.costs, slack := min(slack, own))
+            longer = self.costs.step.seconds(self.step_units(plan))
+            slack, stepping = slack - (longer - stepping), longer
+        hidden = max(0, stepping - self.costs.handling_seconds(len(plan.steps))) if self.costs.asynchronous else 0
+        self._background.fill(plan, self._waiting, slack, hidden, now, piggybacks)
+        for job, count in plan.encodes:
+            job.flush &= count < job.demand.to_encode
+        plan.unblocked = not all(self._still_waits(job, now) for job in self._waiting)
+        self._waiting += self._background.displaced
 
-    def step_units(self, rows: list[Job]) -> float:
-        return self.costs.step_units(len(rows), sum(len(job.table.pages) for job in rows))
+    def step_units(self, plan: Plan) -> float:
+        readers = [*plan.steps, *(job for job, _ in plan.prefills)] if plan.piggyback else plan.steps
+        return self.costs.step_units(len(plan.steps), sum(len(job.table.pages) for job in readers), plan.piggyback)
 
     def _step_seconds(self, rows: list[Job]) -> float:
-        return self.costs.step.seconds(self.step_units(rows))
+        return self.costs.step.seconds(self.step_units(Plan(rows)))
 
     def prefilled(self, job: Job, count: int) -> None:
         """The plan's span for this job has run."""
         if job.table.length - count < len(job.prefix_keys) * PAGE:
             self.residency.publish_prefix(job)
         self.residency.slide(job)
+        job.dropped = min(job.dropped, job.to_prefill)

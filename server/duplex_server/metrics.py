@@ -54,6 +54,7 @@ class EngineCollector(Collector):
             "duplex_late_frames", "Real-time frames that missed their deadline", now.stats.late_frames
         )
         yield CounterMetricFamily("duplex_prefix_hits", "Persona pages that needed no prefill", core.prefix_hits)
+        yield CounterMetricFamily("duplex_cache_drops", "Times that a call's pages made way for others", core.drops)
         seconds = {"listen" if work == "encode" else work: spent for work, spent in stats.seconds.items()}
         yield _labelled(CounterMetricFamily("duplex_model_seconds", "Model time", labels=["work"]), seconds)
         refusals = self._gateway.refusals

@@ -75,7 +75,6 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         gateway, runtime, now = self.gateway, self.gateway.runtime, time.monotonic()
-        runtime.thread.loop_cpu_seconds = time.thread_time()  # admission counts this thread's time as the calls'
         if now >= self._stop_at:
             runtime.thread.fail(DuplexError("server_stopping", "The server is shutting down.", retry_after=1))
         if now >= self._stop_at + FLUSH_S:  # in time for their agents to hear of it

@@ -1,6 +1,9 @@
 """Whisper and Parakeet: their arithmetic, their languages and vocabularies, and which of them a machine gets."""
 
+import asyncio
+from concurrent.futures import Future
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from duplex.backends.pool import Backends
 from duplex.backends.stt import recognizer
 from duplex.backends.stt.base import Hints
 from duplex.backends.stt.int8 import Int8Linear, has_int8
+from duplex.backends.stt.local import LocalTranscriber
 from duplex.backends.stt.recognizer import PARAKEET, WHISPER, Recognizer
 from duplex.backends.stt.whisper_network import WINDOW, Network
 from duplex.options import EngineOptions, SessionOptions
@@ -71,6 +75,26 @@ def test_the_default_is_parakeet_on_a_gpu_with_room_and_otherwise_whisper(device
     assert Recognizer(None, None)._name == expected
 
 
+async def test_turns_that_wait_for_the_transcriber_go_to_it_together_and_each_gets_its_own_words():
+    transcriber, batches = LocalTranscriber(None, "cpu"), []
+
+    def submit(method, turns):
+        batches.append((turns, Future()))
+        return batches[-1][1]
+
+    transcriber.process.submit, transcriber._loaded = submit, SimpleNamespace(batch=3)
+    lengths = [1, 2, 3, 4, 5, 6, 50, 50, 50]
+    hearing = [asyncio.create_task(transcriber.hear(silence(seconds), Hints())) for seconds in lengths]
+    await asyncio.sleep(0)
+    hearing.pop(2).cancel()
+    await asyncio.sleep(0.01)
+    for turns, result in batches:  # which grows, as each result lets the next batch go
+        result.set_result([len(pcm) // 24_000 for pcm, _ in turns])
+    assert await asyncio.gather(*hearing) == [1, 2, 4, 5, 6, 50, 50, 50]
+    assert [len(turns) for turns, _ in batches] == [1, 3, 2, 2]
+    await transcriber.aclose()
+
+
 def test_the_benchmark_counts_errors_and_doubled_words():
     assert errors(words("Nine, one, okay"), words("9 1 OK.")) == 0
     assert errors(words("a b c d"), words("a x c d e")) == errors(words("a b c"), words("b")) == 2
@@ -105,6 +129,15 @@ class TestRealModels:
         for hints in (Hints(), Hints(code)):
             text, language = model.hear(recording(name), hints)
             assert language == code and phrase in text
+
+    def test_turns_in_one_batch_are_heard_as_they_are_alone(self, model):
+        turns = [
+            (said(SENTENCE), Hints()),
+            (silence(1), Hints()),
+            (said("nine"), Hints()),
+            (recording("german"), Hints("de")),
+        ]
+        assert model.hear_all(turns) == [model.hear(*turn) for turn in turns]
 
     def test_a_call_can_return_to_english(self, model):
         assert model.hear(said(SENTENCE), Hints(likely_language="es")).language == "en"

@@ -1,4 +1,3 @@
-import asyncio
 import copy
 import dataclasses
 import itertools
@@ -62,12 +61,12 @@ def test_callers_stop_rising_when_frames_are_late_or_a_caller_is_refused(tiny, m
     step = tiny.start_step
     with monkeypatch.context() as slow:
         slow.setattr(tiny, "start_step", lambda rows: time.sleep(0.2) or step(rows))
-        (only,) = asyncio.run(callers.run_callers(tiny, "energy", 4, 1.5, print))
+        (only,) = callers.run_callers(tiny, EngineOptions(detector="energy"), "duplex", 4, 1.5, print)
     assert only.late_frames > 0 and not only.in_real_time
 
     monkeypatch.setattr(tiny, "capacity", dataclasses.replace(tiny.capacity, sessions=1))
     monkeypatch.setattr(callers, "rising_counts", lambda most: [2, 3])
-    (only,) = asyncio.run(callers.run_callers(tiny, "energy", 3, 0, print))
+    (only,) = callers.run_callers(tiny, EngineOptions(detector="energy"), "duplex", 3, 0, print)
     assert "server is full" in only.errors[0] and not only.in_real_time
 
 

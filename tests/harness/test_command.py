@@ -45,7 +45,7 @@ def test_a_server_that_is_not_there_is_a_failed_run(capsys):
 
 @pytest.mark.slow
 async def test_a_greedy_call_repeats_under_load(tiny, monkeypatch):
-    monkeypatch.setattr("duplex.scheduler.admission.STEP_LIMIT_S", 60)  # or a slow machine would refuse the probe
+    monkeypatch.setattr("duplex.scheduler.admission.FRAME_LIMIT_S", 60)  # or a slow machine would refuse the probe
     with serving(tiny) as server:
         repeat = await determinism(Load(server.url), {"precision": "float32"})
     assert repeat["required"] and repeat["agreeing_frames"] == repeat["frames"] > 40

@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from duplex.cache.formats import CacheFormat
 from duplex.kernels.ops import Kernels, triton_candidates
+from duplex.scheduler.costs import Piggyback
 from tests.support.meta import meta_network, meta_prefill, meta_step
 
 
@@ -50,17 +51,16 @@ def compiling_for(architecture):
 
 def compile_all(architecture, bits, every_tiling):
     """Each kernel's name, and the most shared memory that any of its forms needs."""
-    network, candidates, shared = (
-        meta_network(bits, layers=2, ranks=(32, 100) if bits == 16 else ()),
-        triton_candidates(),
-        {},
-    )
-    memory = network.allocate(64, 12_000, 1, CacheFormat.for_bits(bits, torch.bfloat16))
+    dtype = torch.bfloat16 if architecture >= 80 else torch.float16
+    network = meta_network(bits, layers=2, ranks=(32, 100) if bits == 16 else (), dtype=dtype)
+    candidates, shared = triton_candidates(), {}
+    memory = network.allocate(64, 12_000, 1, CacheFormat.for_bits(bits, dtype))
     with compiling_for(architecture) as launched:
         for index in range(max(map(len, candidates.values())) if every_tiling else 1):
             ops = Kernels(**{name: kernels[index % len(kernels)] for name, kernels in candidates.items()})
             for batch in (1, 64) if every_tiling else (1,):
                 meta_step(network, memory, ops, batch)
+            meta_step(network, memory, ops, 1, Piggyback(64))
             memory.cache.restore(ops, 5, 1)
             meta_prefill(network, memory, ops, 250)
     for compiled, _ in launched:

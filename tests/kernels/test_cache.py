@@ -7,7 +7,7 @@ import torch
 
 from duplex.cache import host
 from duplex.cache.formats import CacheFormat
-from duplex.cache.host import SLABS_AHEAD, HostPages
+from duplex.cache.host import HostPages
 
 CPU = torch.device("cpu")
 PAGE_BYTES = 1000
@@ -51,11 +51,23 @@ def pinned(monkeypatch):
     return threads
 
 
-def test_only_a_few_slabs_are_pinned_ahead_of_need_and_in_the_background(pinned):
+def test_only_a_few_slabs_are_pinned_ahead_of_need_and_in_the_background(pinned, monkeypatch):
+    monkeypatch.setattr(host, "SLABS_AHEAD", 3)
     pages = HostPages(1000, PAGE_BYTES, CPU)
-    assert [len(pages[page]) for page in (500, 250, 750, 1000, 500)] == [PAGE_BYTES] * 5  # scattered, in one slab
+    pages.ready(used=5)
     pages._pinner.shutdown()
-    assert len(pinned) == 1 + SLABS_AHEAD and threading.current_thread() not in pinned
+    assert pages.ready(used=5) == 4 * len(pinned) == 4 * (2 + 3) and threading.current_thread() not in pinned
+
+
+def test_pages_that_are_still_being_pinned_are_not_offered(monkeypatch):
+    may_pin = threading.Event()
+    monkeypatch.setattr(
+        host, "pinned_bytes", lambda size, device: may_pin.wait() and torch.empty(size, dtype=torch.uint8)
+    )
+    pages = HostPages(10, PAGE_BYTES, CPU)
+    assert pages.ready(used=0) == 0
+    may_pin.set()
+    assert len(pages[1]) == PAGE_BYTES and pages.ready(used=0) == 10
 
 
 def test_every_page_still_has_its_own_memory_when_pinning_is_refused(pinned, caplog):

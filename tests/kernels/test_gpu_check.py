@@ -45,8 +45,10 @@ def test_the_rehearsal_passes_with_only_the_libraries_that_a_gpu_machine_has(tmp
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", "BIN=none", f"ARGS=--out={tmp_path}"]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0 and "A rehearsal" in result.stdout, result.stdout[-5000:] + result.stderr
-    assert results(tmp_path) == ["passed"] * 5
+    assert results(tmp_path) == ["passed"] * 6
     assert "say_the_right_word PASSED" in (tmp_path / "words.log").read_text()
     assert "test_sample" in (tmp_path / "kernels.log").read_text()
     assert "test_check_passes_on_this_gpu" in (tmp_path / "gpu-tests.log").read_text()
-    assert json.loads((tmp_path / "check-narrow.json").read_text())["precision"] == "float32+int4_cache+int8_weights"
+    assert json.loads((tmp_path / "check-narrow.json").read_text())["precision"] == "float32+int8_cache+int8_weights"
+    found = json.loads((tmp_path / "check.json").read_text())
+    assert found["precision"] == "float32+int4_cache" and found["complete"] and found["turn_callers"][0]["mean_age"] > 1

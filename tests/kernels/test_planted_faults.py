@@ -38,7 +38,7 @@ SLOW = {
     "window lags": ("paged_attention", 16, "attention", "numbers + gap", "numbers + gap - (gap > 0).to(tl.int32)"),
     "wrong page entry": ("paged_attention", 16, "attention", "pages - skipped", "pages % 8"),
     "high pages wrap": ("paged_attention", 16, "attention", ".to(tl.int32) * PAGE", ".to(tl.int32) % 64 * PAGE"),
-    "large batches wrap": ("paged_attention", 16, "attention", "spans + sequence * 5", "spans + sequence % 16 * 5"),
+    "large batches wrap": ("paged_attention", 16, "attention", "spans + sequence * 6", "spans + sequence % 16 * 6"),
     "chunks alike": ("paged_attention", 16, "attention", "tl.exp2(log_sum - tl.max(log_sum, 0))", "written * 1.0"),
     "prefill sees too far back": ("paged_attention", 16, "attention", "distance < context", "distance <= context"),
     "bytes unsigned": ("paged_attention", 8, "formats", "^ 0x64806480", "| 0x64006400"),

@@ -15,7 +15,7 @@ from tests.support.checkpoints import DATA, write_checkpoint, write_moshi
 from tests.support.conversation import free_run
 
 TUNING = {"device": "cuda", "dtype": "bfloat16", "window": "sliding", "cache_gb": 4, "host_cache_gb": 0}
-TUNING |= {"cache_bits": 8, "weight_bits": 8, "batch_invariant": True}
+TUNING |= {"cache_bits": 8, "weight_bits": 8, "batch_invariant": True, "window_s": 60}
 FILES = {"tokenizer": TOKENIZER_FILE, "lm_weights": LM_FILE, "mimi_weights": MIMI_FILE, "config_path": "config.json"}
 
 

@@ -22,9 +22,11 @@ from duplex.models.personaplex.fast_path import (
     adopt_fast_path,
     choose_tilings,
 )
-from duplex.models.personaplex.probe import largest_error, trial
+from duplex.models.personaplex.piggyback import fill_heard
+from duplex.models.personaplex.probe import largest_error, piggyback_trial, trial
 from duplex.models.personaplex.runner import Runner, bucket_sizes
 from duplex.models.personaplex.stepper import Stepper
+from duplex.scheduler.costs import Piggyback
 from tests.support.checkpoints import TINY, USER_FRAMES, load
 from tests.support.conversation import free_run, opened
 from tests.support.meta import META, meta_network, meta_prefill, meta_step
@@ -57,6 +59,7 @@ def test_the_full_size_step_and_prefill_read_nothing_on_the_host(bits):
     network = meta_network(bits, layers=32 if bits == 16 else 2, ranks=() if bits == 16 else (32, 128))
     memory = network.allocate(8, 2000, 0, CacheFormat.for_bits(bits, torch.bfloat16))
     assert meta_step(network, memory, fast_kernels(META), 8).packed.shape == (8, 1920 + 17)
+    assert meta_step(network, memory, fast_kernels(META), 8, Piggyback(256)).packed.shape == (8 + 1, 1920 + 17)
     assert meta_prefill(network, memory, fast_kernels(META), 250).shape == (1, 8, 8)
 
 
@@ -77,6 +80,9 @@ def test_the_interpreted_kernels_run_a_whole_step(window_folder):
     model = load(window_folder(40))
     interpreted = Runner(model.network, model.memory, triton_kernels())
     assert largest_error(trial(model, interpreted, calls=1), trial(model, model.runner, calls=1)) < 1e-4
+    apart, model.runner = piggyback_trial(model, None), interpreted
+    interpreted.add_piggybacks([Piggyback(16)])
+    assert largest_error(piggyback_trial(model, Piggyback(16)), apart) < 1e-4
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +122,16 @@ def raising(error):
 def test_start_up_keeps_a_fast_path_that_is_right(start_up):
     model = start_up()
     assert (model.info.path, model.info.notice, model.capacity.sessions) == ("triton+graphs", None, 6)
-    assert not on_twins(model)
+    assert not on_twins(model) and [each.frames for each in model.runner.piggybacks] == [16, 64]
+
+
+def test_a_fault_in_piggybacks_costs_only_them(start_up, monkeypatch):
+    monkeypatch.setattr(
+        "duplex.models.personaplex.model.fill_heard", lambda inputs, segments, pcm: fill_heard(inputs, segments, [])
+    )
+    model = start_up()
+    assert model.info.notice.startswith("Not using piggybacks") and not model.runner.piggybacks
+    assert model.info.path == "triton+graphs"
 
 
 def test_start_up_drops_only_the_kernels_that_are_wrong(start_up):
@@ -227,7 +242,7 @@ def test_a_step_changes_no_call_until_it_is_waited_for_and_its_outputs_outlive_t
 
 def test_every_batch_has_a_bucket():
     assert bucket_sizes(1) == [1]
-    assert bucket_sizes(100) == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 100]
+    assert bucket_sizes(100) == [1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 100]
 
 
 @pytest.mark.gpu
@@ -240,8 +255,9 @@ def test_kernels_and_graphs_reproduce_the_reference(tiny_folder):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("bits", [16, 8, 4])
-def test_bfloat16_passes_the_start_up_checks(bits):
-    model = load("seeded:small", device="cuda", cache_bits=bits, weight_bits=bits)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_floats_pass_the_start_up_checks(dtype, bits):
+    model = load("seeded:small", device="cuda", dtype=dtype, cache_bits=bits, weight_bits=bits)
     assert (model.info.path, model.info.notice) == ("triton+graphs", None)
 
 
@@ -254,4 +270,4 @@ def test_a_page_goes_to_pinned_memory_and_comes_back(bits):
         paged.random_(0, 100)
     store.park(triton_kernels(), 9, 5)
     store.restore(triton_kernels(), 2, 5)
-    assert all(torch.equal(paged[:, 2], paged[:, 9]) for paged in store.paged) and store._host[5].is_pinned()
+    assert all(torch.equal(paged[:, 2], paged[:, 9]) for paged in store.paged) and store.host[5].is_pinned()

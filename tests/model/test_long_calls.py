@@ -37,7 +37,7 @@ def test_pinned_attention_equals_attention_over_keys_renumbered_by_their_place(p
         PageTable(context, pinned, pages=[3, 1, 7, 2, 6, 5, 4]),
         torch.arange(length),
     )
-    spans = torch.tensor([[0, length, 0, pinned, 0]])
+    spans = torch.tensor([[0, length, 0, pinned, 0, table.context]])
     place = Placement(positions, torch.as_tensor(table.slots(length)), torch.tensor([table.pages]), spans, length)
     got = attention.read(PLAIN, attention.write(PLAIN, qkv, attention.turns(positions), place, cache), place, cache)
 

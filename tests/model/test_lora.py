@@ -11,8 +11,9 @@ from duplex.errors import DuplexError
 from duplex.kernels.ops import fast_kernels, triton_kernels
 from duplex.models.base import Directive
 from duplex.models.personaplex import linear
-from duplex.models.personaplex.budget import GB, Footprint, Formats, plan_budget
+from duplex.models.personaplex.budget import GB, Footprint, Formats, Machine
 from duplex.models.personaplex.checkpoint import find_checkpoint
+from duplex.models.personaplex.formats import choose_formats
 from duplex.models.personaplex.lora import Adapters
 from duplex.models.personaplex.probe import largest_error, trial
 from duplex.models.personaplex.runner import Runner
@@ -192,8 +193,9 @@ def test_the_budget_counts_the_bytes_that_the_adapters_hold(tiny_folder, adapter
     plain, with_adapters = (Footprint(found.geometry, formats, False, each) for each in ((), found.adapters.values()))
     assert with_adapters.weights - plain.weights == sum(held)
 
-    plan = functools.partial(plan_budget, "tiny", found.geometry, EngineOptions(), False, plain.least, GB, formats)
-    assert plan().capacity.sessions == 1
+    wide = EngineOptions(dtype="float32", weight_bits=16, cache_bits=16)
+    plan = functools.partial(choose_formats, "tiny", found.geometry, wide, Machine(False, plain.least, GB, GB))
+    assert plan().budget.capacity.sessions == 1
     with pytest.raises(DuplexError, match="GB of adapters"):
         plan(found.adapters.values())
 

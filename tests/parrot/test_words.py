@@ -14,7 +14,12 @@ from duplex.prefill.columns import PAD, USER
 from tests.support.checkpoints import load
 from tests.support.parrot import STRINGS, answers, stored, words
 
-FORMATS = [{}, {"dtype": "bfloat16"}, *({part: bits} for part in ("cache_bits", "weight_bits") for bits in (8, 4))]
+FORMATS = [
+    {},
+    {"dtype": "bfloat16"},
+    {"dtype": "float16"},
+    *({part: bits} for part in ("cache_bits", "weight_bits") for bits in (8, 4)),
+]
 PAUSED = 28  # frames of "41" and of the pause after it
 
 

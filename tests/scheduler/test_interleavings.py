@@ -7,7 +7,7 @@ import pytest
 
 from duplex.cache.pages import window_pages
 from duplex.commands import Clear, Commit, Interrupt, Played, Respond, Say
-from duplex.scheduler.costs import Cost, Costs
+from duplex.scheduler.costs import Cost, Costs, Piggyback
 from duplex.scheduler.job import Capacity
 from tests.support.audio import silence, tone
 from tests.support.scripted import ScriptedModel
@@ -26,6 +26,7 @@ def improvise(rig, rng, hangs_up=True):
         endpointing="manual" if mode == "turn" and rng.random() < 0.3 else "vad",
         barge_in=rng.random() < 0.7,
         auto_respond=rng.random() < 0.8,
+        window_s=rng.choice([None, None, 5]),
         greeting=rng.choice([False, False, True, "Hello."]),
         max_turn_ms=rng.choice([400, 4000, 4000, None]),
     )
@@ -62,7 +63,7 @@ def check_pages(scheduler):
     for pool, sign in ((residency.pool, 1), (residency.host, -1)):
         pages = range(1, pool.size + 1)
         assert [pool.references(page) for page in pages] == [held[sign * page] for page in pages]
-    assert residency.unclaimed(scheduler.jobs) >= 0
+    assert residency.unclaimed() >= 0
 
 
 def check_boundaries(caller):
@@ -90,6 +91,7 @@ def play(seed):
     rng = random.Random(seed)
     costs = Costs(Cost(rng.choice([0.005, 0.04]), 0.001), Cost(0.001, 1e-4), Cost(0.005, 5e-4), Cost(0, 0.002))
     costs.asynchronous = seed % 2 == 1
+    costs.piggybacks = (Piggyback(16, 2), Piggyback(64, 5)) if seed % 4 == 1 else ()
     capacity = Capacity(6, CONTEXT, rng.randint(1, 3) * WINDOW, rng.randint(0, 5) * WINDOW)
     rig = Rig(
         ScriptedModel(chatty=rng.random() < 0.3, ignored_starts=rng.randint(0, 2), capacity=capacity, costs=costs)
@@ -113,5 +115,7 @@ def play(seed):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_turns_stay_legal_pages_stay_counted_and_every_call_ends(seed):
+def test_turns_stay_legal_pages_stay_counted_and_every_call_ends(seed, request):
+    if seed % 3:  # so that the host fills too, and calls are dropped to their tapes
+        request.getfixturevalue("any_load")
     play(seed)

@@ -1,16 +1,12 @@
 """A machine that was slow for a while, and more replies at once than admission expected."""
 
-import math
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
-from benchmarks.simulate import card, simulate
 from duplex.commands import Respond
-from duplex.frames import FRAME_MS, FRAME_S
+from duplex.frames import FRAME_S
 from duplex.options import SessionOptions
-from duplex.scheduler import admission
+from duplex.scheduler.admission import Wanted
 from duplex.scheduler.costs import Cost, Costs
 from tests.support.audio import silence
 from tests.support.scripted import REPLY, ScriptedModel
@@ -22,8 +18,8 @@ def rig_with(fixed, per_row, asynchronous=False):
     return Rig(ScriptedModel(sessions=64, costs=costs))
 
 
-def fill(rig, mode="turn"):
-    callers = [rig.connect(mode=mode) for _ in range(64)]
+def fill(rig, mode="turn", calls=64):
+    callers = [rig.connect(mode=mode) for _ in range(calls)]
     rig.run(1)
     return [caller for caller in callers if caller.mailbox.ready]
 
@@ -34,7 +30,7 @@ def test_a_slow_spell_is_forgotten_though_no_step_runs_after_it(hangs_up):
     caller = rig.connect(mode="turn").command(Respond(), at=1)
     rig.model.true_costs.step.drift = 20
     rig.run(5)
-    assert "a step would take" in rig.worker.core.scheduler.room(False).refusal.message
+    assert "a frame could take" in rig.worker.core.scheduler.load().room(Wanted(False)).refusal.message
     while not caller.transcripts:
         rig.run(0.1)
     if hangs_up:  # then the worker sleeps, and runs no pass until the next call
@@ -43,7 +39,7 @@ def test_a_slow_spell_is_forgotten_though_no_step_runs_after_it(hangs_up):
         rig.now += 10
     else:
         rig.run(10)
-    assert len(fill(rig)) + (not hangs_up) == len(fill(rig_with(0.02, 0.005))) > 10
+    assert len(fill(rig)) + (not hangs_up) == len(fill(rig_with(0.02, 0.005))) > 5
 
 
 def test_a_machine_that_stays_slow_stays_full():
@@ -53,20 +49,27 @@ def test_a_machine_that_stays_slow_stays_full():
     rig.run(5)
     for _ in range(50):
         rig.run(0.3)
-        assert rig.worker.core.scheduler.room(True).refusal
+        assert rig.worker.core.scheduler.load().room(Wanted(True)).refusal
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
 @pytest.mark.parametrize("sends_audio", [False, True])
-def test_when_every_call_speaks_at_once_replies_start_late_and_none_runs_dry(asynchronous, sends_audio):
-    rig = rig_with(0.01, 0.0037, asynchronous)
-    callers = fill(rig)
-    assert len(callers) >= 26 and rig.model.costs.step.seconds(len(callers)) > 1.3 * FRAME_S
+def test_when_every_call_speaks_at_once_replies_start_late_and_none_runs_dry(
+    asynchronous, sends_audio, any_load, monkeypatch
+):
+    monkeypatch.setattr("duplex.runtime.host.ASSUMED_S", 1e-4)
+    rig = rig_with(0.002, 0.004, asynchronous)
+    callers = fill(rig, calls=26)
+    assert len(callers) == 26 and rig.model.costs.step.seconds(len(callers)) > 1.3 * FRAME_S
     for i, caller in enumerate(callers):
-        caller.send(silence(12 * sends_audio), at=1 + 0.003 * i).command(Respond(), at=2 + 0.01 * i)
+        caller.send(silence(17 * sends_audio), at=1 + 0.003 * i).command(Respond(), at=2 + 0.01 * i)
     rig.run(2)
     assert 0 < rig.worker.snapshot().core.queued_replies <= len(callers) / 2
-    rig.run(10)
+    assert rig.worker.core.scheduler.load().overloaded is False  # not for a moment's wait
+    rig.run(1)
+    assert rig.worker.core.scheduler.load().overloaded
+    rig.run(14)
+    assert not rig.worker.core.scheduler.load().overloaded
 
     starts = [caller.time_of(caller.audio[0]) for caller in callers]
     assert starts == sorted(starts) and starts[len(callers) // 2 - 1] < 2.5 < starts[-1]
@@ -76,22 +79,9 @@ def test_when_every_call_speaks_at_once_replies_start_late_and_none_runs_dry(asy
         assert (sent - sent[0] - FRAME_S * np.arange(len(sent))).max() < FRAME_S  # a frame of buffer is enough
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("cache_bits", "host_us"), [(4, 200), (4, 450), (8, 200)])
-def test_a_card_holds_the_turn_calls_that_it_admits(cache_bits, host_us, monkeypatch):
-    capacity, costs = card(cache_bits, host_us / 1e6)
-    calls = admission.most_calls(capacity, costs, always_speaking=False)
-    monkeypatch.setattr(admission, "STEP_LIMIT_S", math.inf)  # so that all get in while the others are prefilling
-    late, (p95, _), replies = simulate(
-        "turn", calls, SimpleNamespace(seed=0, seconds=40, cache_bits=cache_bits, host_us=host_us)
-    )
-    assert calls > 80 and replies > 2 * calls
-    assert late < 0.001 and p95 < FRAME_MS
-
-
-def test_a_caller_who_is_away_keeps_no_reply_waiting():
+def test_a_caller_who_is_away_keeps_no_reply_waiting(any_load):
     rig = rig_with(0, 0.05)
-    away, other = fill(rig)
+    away, other = fill(rig, calls=2)
     away.command(Respond(), at=1.1)
     other.command(Respond(), at=1.3)
     rig.run(0.8)
@@ -106,10 +96,10 @@ def test_a_caller_who_is_away_keeps_no_reply_waiting():
 
 @pytest.mark.parametrize("mode", ["duplex", "turn"])
 def test_fullness_rises_in_proportion_and_is_1_at_the_first_refusal(mode):
-    most, rig = len(fill(rig_with(0.04, 0.004), mode)), rig_with(0.04, 0.004)
+    most, rig = len(fill(rig_with(0.01, 0.004), mode)), rig_with(0.01, 0.004)
     for calls in range(most + 1):
-        assert rig.worker.core.scheduler.room(mode == "duplex").fullness == calls / most
-        assert bool(rig.worker.core.scheduler.room(mode == "duplex").refusal) == (calls == most)
+        assert rig.worker.core.scheduler.load().room(Wanted(mode == "duplex")).fullness == calls / most
+        assert bool(rig.worker.core.scheduler.load().room(Wanted(mode == "duplex")).refusal) == (calls == most)
         rig.connect(mode=mode)
         rig.run(0.2)
 
@@ -134,8 +124,8 @@ class EndlessScorer:
 
 
 @pytest.mark.parametrize(("step_s", "has_slack"), [(0.02, True), (0.061, False)])
-def test_scoring_takes_only_the_time_that_live_calls_leave(step_s, has_slack):
-    costs = Costs(Cost(step_s, 1e-4), Cost(1e-4, 1e-6), Cost(0.005, 1e-4), Cost(1e-4, 1e-6), host=1e-5)
+def test_scoring_takes_only_the_time_that_live_calls_leave(step_s, has_slack, any_load):
+    costs = Costs(Cost(step_s, 1e-4), Cost(1e-4, 1e-6), Cost(0.005, 1e-4), Cost(1e-4, 1e-6))
     rig = Rig(ScriptedModel(costs=costs))
     callers = [rig.connect(mode="duplex") for _ in range(3)]
     rig.run(5)

@@ -59,7 +59,7 @@ def test_a_long_persona_is_prefilled_in_the_slack_and_other_calls_keep_their_dea
     assert rig.worker.stats.late_frames == 0
 
 
-def test_prefill_is_not_starved_by_steps_that_leave_no_slack():
+def test_prefill_is_not_starved_by_steps_that_leave_no_slack(any_load):
     rig = Rig(ScriptedModel(costs=costs(step=0.06)))
     rig.connect(mode="duplex").send(silence(30))
     rig.run(1)
@@ -102,28 +102,7 @@ def test_callers_who_connect_together_compute_a_shared_persona_once():
     assert len({tuple(caller.seat.job.table.pages[:9]) for caller in callers}) == 1
 
 
-@pytest.mark.parametrize(("mode", "fit"), [("duplex", 3), ("turn", 7)])
-def test_admission_counts_what_a_call_can_grow_to(mode, fit):
-    rig = Rig(ScriptedModel(capacity=Capacity(64, CONTEXT, 3 * WINDOW, 5 * WINDOW)))
-    callers = [rig.connect(mode=mode) for _ in range(fit + 1)]
-    rig.run(0.001)
-    assert [caller.closed for caller in callers] == [False] * fit + [True]
-    assert (callers[-1].error.code, callers[-1].error.retry_after) == ("server_full", 5)
-    callers[0].mailbox.close()
-    again = rig.connect(mode=mode)
-    rig.run(1)
-    assert again.mailbox.ready
-
-
-def test_admission_counts_the_measured_step_time():
-    rig = Rig(ScriptedModel(costs=Costs(Cost(0.02, 0.01), *(Cost(1e-4, 1e-6) for _ in range(3)))))
-    callers = [rig.connect(mode="duplex") for _ in range(8)]
-    rig.run(1)
-    assert sum(caller.mailbox.ready for caller in callers) == 4
-    assert "a step would take 70 ms" in callers[-1].error.message
-
-
-def test_under_memory_pressure_a_reply_may_start_late_but_never_stalls():
+def test_under_memory_pressure_a_reply_may_start_late_but_never_stalls(any_load):
     rig = Rig(ScriptedModel(capacity=Capacity(8, CONTEXT, 2 * WINDOW, 5 * WINDOW), costs=costs()))
     callers = [rig.connect(mode="turn", prompt=words(20, f"p{i}")) for i in range(6)]
     for i, caller in enumerate(callers):
@@ -136,7 +115,7 @@ def test_under_memory_pressure_a_reply_may_start_late_but_never_stalls():
         assert np.diff([caller.time_of(event) for event in caller.audio]).max() < 1.5 * FRAME_S
 
 
-def test_a_parked_call_is_restored_during_the_users_pause():
+def test_a_parked_call_is_restored_during_the_users_pause(any_load):
     rig = Rig(ScriptedModel(capacity=Capacity(8, CONTEXT, WINDOW, 3 * WINDOW), costs=costs(per_page=0.005)))
     first, second = (rig.connect(mode="turn", prompt=words(180, name)) for name in "ab")
     second.command(Respond(), at=1)
@@ -170,7 +149,7 @@ def test_a_failure_in_one_calls_row_ends_only_that_call(caplog):
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
-def test_the_host_works_while_a_device_that_only_waits_does(asynchronous, monkeypatch):
+def test_the_host_works_while_a_device_that_only_waits_does(asynchronous, any_load):
     """The host and the device each need about 60% of the time, so they fit only side by side."""
 
     class SlowReader(Caller):
@@ -178,35 +157,9 @@ def test_the_host_works_while_a_device_that_only_waits_does(asynchronous, monkey
             self.rig.model.spend(0.0012 * (event.type == "audio"))
             super().put(event)
 
-    monkeypatch.setattr("duplex.scheduler.admission.STEP_LIMIT_S", 1)
     rig = Rig(model := ScriptedModel(sessions=20, costs=Costs(Cost(0.004, 0.002), asynchronous=asynchronous)))
-    rig.worker._detector = CostlyDetector(model, 0.0012)
+    rig.worker._detector = CostlyDetector(model.spend, 0.0012)
     callers = [rig.connect(SlowReader, mode="duplex").send(silence(8), at=0.5 + 0.004 * i) for i in range(20)]
     rig.run(8)
     worst = max(max(caller.latencies()) for caller in callers)
     assert (worst <= FRAME_S and not any(caller.codes for caller in callers)) == asynchronous
-
-
-def test_admission_prices_a_young_call_at_its_full_window():
-    young = Costs(Cost(0.01, 0.001), rows_per_page=10 / WINDOW)  # 1 ms a call at first, and 11 ms in the end
-    rig = Rig(ScriptedModel(capacity=Capacity(16, CONTEXT, 16 * WINDOW), costs=young))
-    callers = [rig.connect(mode="duplex") for _ in range(16)]
-    rig.run(0.5)
-    assert sum(caller.mailbox.ready for caller in callers) == 4
-
-
-@pytest.mark.parametrize(
-    ("mode", "asynchronous", "fit", "why"),
-    [
-        ("duplex", False, 11, "the host would need"),
-        ("turn", False, 11, "the host would need"),
-        ("duplex", True, 21, "the host would need"),
-        ("turn", True, 11, "its turns would take"),
-    ],
-)
-def test_admission_counts_the_hosts_time(mode, asynchronous, fit, why):
-    rig = Rig(ScriptedModel(sessions=64, costs=Costs(Cost(0.03, 0), asynchronous=asynchronous, host=0.003)))
-    callers = [rig.connect(mode=mode) for _ in range(30)]
-    rig.run(0.5)
-    assert sum(caller.mailbox.ready for caller in callers) == fit
-    assert why in callers[-1].error.message

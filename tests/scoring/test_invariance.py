@@ -129,7 +129,7 @@ def test_the_check_sees_a_row_that_depends_on_its_place(tiny_folder):
 def test_a_padded_batch_has_one_shape_whoever_is_in_it(tiny_folder):
     model, sizes = load(tiny_folder, max_sessions=4, batch_invariant=True), set()
     model.fixed_batch, launch = 4, model.runner.launch
-    model.runner.launch = lambda rows, fill: sizes.add(rows) or launch(rows, fill)
+    model.runner.launch = lambda rows, *rest: sizes.add(rows) or launch(rows, *rest)
     same_frames(model)
     assert sizes == {4}
 

@@ -151,10 +151,10 @@ async def test_a_dead_cuda_context_fails_the_engine_and_not_one_call_after_anoth
 
 
 async def test_a_high_figure_for_the_hosts_time_fades_when_too_few_calls_are_left_to_measure_it(monkeypatch):
-    monkeypatch.setattr(runtime, "HOST_SAMPLE_S", 0.05)
+    monkeypatch.setattr("duplex.runtime.host.SAMPLE_S", 0.05)
     with serving(ScriptedModel()) as server:
         async with DuplexSession.connect(server.url, mode="turn"):
-            server.runtime.model.costs.host = 10.0
+            server.runtime.worker.host.per_frame = 10.0
             assert server.server.gateway.room({"mode": "turn"}).refusal
             await eventually(lambda: code(server, "/ready") == 200)
 

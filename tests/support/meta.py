@@ -5,14 +5,13 @@ from types import SimpleNamespace
 
 import torch
 
-from duplex.cache.pages import window_pages
 from duplex.frames import FRAME_SAMPLES
 from duplex.models.personaplex.attention import Placement
 from duplex.models.personaplex.geometry import ConfigFile, Geometry
 from duplex.models.personaplex.lora_files import Adapter
 from duplex.models.personaplex.mimi import Cursor
 from duplex.models.personaplex.network import Network
-from duplex.models.personaplex.runner import Buffers
+from duplex.models.personaplex.runner import Buffers, PiggybackBuffers
 from duplex.models.personaplex.shapes import lm_layout, mimi_layout
 from duplex.models.personaplex.weights import Weights, check_shapes
 from tests.support.adapters import factor_shapes
@@ -46,9 +45,9 @@ def meta_adapter(geometry, rank):
     return adapter
 
 
-def meta_network(weight_bits=16, layers=32, lm=None, mimi=None, ranks=()):
+def meta_network(weight_bits=16, layers=32, lm=None, mimi=None, ranks=(), dtype=torch.bfloat16):
     geometry = Geometry(dataclasses.replace(Geometry().temporal, layers=layers))
-    lm = Weights(lm or ShapesOnly(), lm_layout(geometry), torch.bfloat16, META)
+    lm = Weights(lm or ShapesOnly(), lm_layout(geometry), dtype, META)
     mimi = Weights(mimi or ShapesOnly(), mimi_layout(geometry.mimi), torch.float32, META)
     return Network(geometry, lm, mimi, weight_bits, {str(rank): meta_adapter(geometry, rank) for rank in ranks})
 
@@ -57,14 +56,15 @@ def integers(*shape):
     return torch.empty(shape, dtype=torch.int64, device=META)
 
 
-def meta_step(network, memory, ops, batch):
-    return network.step(ops, memory, Buffers(batch, window_pages(network.geometry.temporal.context), META).device)
+def meta_step(network, memory, ops, batch, piggyback=None):
+    others = PiggybackBuffers(piggyback, network).device if piggyback else None
+    return network.step(ops, memory, Buffers(batch, network.geometry.temporal.context, META).device, others)
 
 
 def meta_prefill(network, memory, ops, frames):
     """Encode a span of audio, and put as many columns in the cache."""
     pcm = torch.empty(1, 8 * FRAME_SAMPLES, device=META)
     codes = network.mimi.encode(ops, pcm, Cursor(memory.encoder, integers(1), integers(1)))
-    place = Placement(integers(frames), integers(frames), integers(1, 20), integers(1, 5), frames)
+    place = Placement(integers(frames), integers(frames), integers(1, 20), integers(1, 6), frames)
     network.prefill(ops, memory, integers(frames, 17), place, [], network.adapters.route(integers(frames)))
     return codes

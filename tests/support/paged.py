@@ -17,7 +17,11 @@ class PagedCase(NamedTuple):
 
 
 def paged_case(context, spans, dtype=torch.float32, bits=16):
-    """Each of `spans` is a first position, a number of tokens and a number of pinned positions."""
+    """Each of `spans` is a first position, a number of tokens and a number of pinned positions.
+
+    Every second one has a shorter context than the model's.
+    """
+    most_context = context
     cache_format, head_dim = CacheFormat.for_bits(bits, dtype), 32 if bits == 4 else 24
     total = sum(pages_for(position + count) for position, count, _ in spans) + 1
     free = torch.randperm(total).tolist()
@@ -25,7 +29,8 @@ def paged_case(context, spans, dtype=torch.float32, bits=16):
     queries = torch.randn(2, sum(count for _, count, _ in spans), HEADS, head_dim).to(dtype)
     tables, descriptions, wanted = torch.zeros(len(spans), total, dtype=torch.int64), [], []
 
-    for table, (position, count, pinned) in zip(tables, spans, strict=True):
+    for index, (table, (position, count, pinned)) in enumerate(zip(tables, spans, strict=True)):
+        context = max(pinned + 1, most_context - 7 * (index % 2))
         data = torch.randn(2, HEADS, position + count, head_dim).to(dtype).float()
         oldest = max(pinned, position - (context - pinned) + 1)
         skipped = max(0, oldest // PAGE - pages_for(pinned))
@@ -35,7 +40,7 @@ def paged_case(context, spans, dtype=torch.float32, bits=16):
             for at in range(page * PAGE, min((page + 1) * PAGE, position + count)):
                 if at < pinned or at >= oldest:
                     cache[:, :, table[entry] * PAGE + at % PAGE] = data[:, :, at]
-        descriptions.append([len(wanted), count, position, pinned, skipped])
+        descriptions.append([len(wanted), count, position, pinned, skipped, context])
         for at in range(position, position + count):
             if at < context:  # the model turns both queries alike until the window is full
                 queries[1, len(wanted)] = queries[0, len(wanted)]
@@ -44,7 +49,7 @@ def paged_case(context, spans, dtype=torch.float32, bits=16):
     stored, scales = cache_format.encode(cache)
     layer = (*stored, *((None, None) if scales is None else scales))
     longest = max(count for _, count, _ in spans)
-    arguments = (*cache_format.rotate(queries), *layer, tables, torch.tensor(descriptions), context, longest)
+    arguments = (*cache_format.rotate(queries), *layer, tables, torch.tensor(descriptions), most_context, longest)
     return PagedCase(arguments, torch.stack(wanted))
 
 

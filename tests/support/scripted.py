@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from duplex import DuplexError
-from duplex.cache.pages import PAGE, window_pages
+from duplex.cache.pages import PAGE, context_within, window_pages
 from duplex.frames import FRAME_SAMPLES, SAMPLE_RATE, SILENT_FRAME, level
 from duplex.models.base import Directive, ModelInfo, Output, PagedModel, Stream
 from duplex.scheduler.costs import Cost, Costs
@@ -75,12 +75,16 @@ class ScriptedStream(Stream):
         self._script, self._chosen, self._scripted = "", None, False
 
     def restart(self, persona, forget):
-        self.persona, frames, context = persona, persona.frames, self.model.capacity.context
+        self.persona, frames = persona, persona.frames
+        self.context = context = context_within(self.model.capacity.context, len(frames), self.options.window_s)
         self.heard -= forget
         self.pinned = len(frames)
         self.backlog = len(frames) + min(self.heard, context - len(frames))
         ends = range(PAGE, len(frames), PAGE)
         self.prefix_keys = [hashlib.sha256(repr(frames[:end]).encode()).digest() for end in ends]
+
+    def rewind(self):
+        self.restart(self.persona, 0)
 
     def _queue(self, words):
         for word in words:
@@ -152,6 +156,9 @@ class ScriptedModel(PagedModel):
             raise DuplexError("unknown_voice", f"Unknown voice {voice[:60]!r}. Use {', '.join(self.info.voices)}.")
         return Persona(prompt, voice)
 
+    def persona_frames(self, persona):
+        return len(persona.frames)
+
     def open(self, persona, options, slot):
         self.streams.append(ScriptedStream(self, persona, options))
         return self.streams[-1]
@@ -166,23 +173,38 @@ class ScriptedModel(PagedModel):
         ends = self.clock() + sum(owed)
         return lambda: (self.spend(max(0, ends - self.clock())), outputs)[1]
 
+    def start_piggybacked_step(self, rows, room, heard, spans):
+        assert len(spans) <= room.spans and sum(span.count for span in spans) <= room.frames
+        assert sum(len(pcm) for _, pcm in heard) <= room.heard * FRAME_SAMPLES
+        wait = self.start_step(rows)
+        return lambda: (self.hear(heard), self.read(spans), wait())[-1]
+
     def step(self, rows):
         pages = sum(len(row.table.pages) for row in rows)
         seconds = self.true_costs.step.seconds(self.true_costs.step_units(len(rows), pages))
         self.spend(seconds)
         self._copying -= seconds * self.true_costs.asynchronous
+        return self.outputs(rows)
+
+    def outputs(self, rows):
         for row in rows:
             row.table.length += 1
         return [row.stream.step(row.pcm, row.directive) for row in rows]
 
     def encode(self, heard):
         self.spend(self.true_costs.encode.seconds(sum(len(pcm) for _, pcm in heard) // FRAME_SAMPLES))
+        self.hear(heard)
+
+    def hear(self, heard):
         for stream, pcm in heard:
             stream.backlog += len(pcm) // FRAME_SAMPLES
             stream.heard += len(pcm) // FRAME_SAMPLES
 
     def prefill(self, spans):
         self.spend(self.true_costs.prefill.seconds(sum(span.count for span in spans)))
+        self.read(spans)
+
+    def read(self, spans):
         for span in spans:
             span.stream.backlog -= span.count
             span.table.length += span.count

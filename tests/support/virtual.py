@@ -118,15 +118,22 @@ class Caller(Outbox):
 
 
 class Rig:
+    gathers = False  # as the worker's thread does, between passes
+
     def __init__(self, model, detector=None):
-        self.now = self.arrival = 0.0
+        self.now = self.arrival = self.cpu = 0.0
         self.model, model.spend, model.clock = model, self._spend, lambda: self.now
-        self.worker = Worker(model, detector or EnergyDetector(), lambda: self.now)
+        self.worker = Worker(model, detector or EnergyDetector(), lambda: self.now, lambda: self.cpu)
         self.after_pass, self._connecting = lambda: None, []
         self._agenda, self._order = [], itertools.count()
 
     def _spend(self, seconds):
         self.now += seconds
+
+    def work(self, seconds):
+        """The host's own time, as opposed to waiting for a device."""
+        self.now += seconds
+        self.cpu += seconds
 
     def at(self, when, action):
         heapq.heappush(self._agenda, (when, next(self._order), action))
@@ -135,6 +142,15 @@ class Rig:
         caller = caller_type(self, options)
         self._connecting.append(caller)
         return caller
+
+    def ring(self, caller_type, **options):
+        """Like `connect`, but as a server does it: None if there is no room."""
+        full = self.worker.room(SessionOptions(**options)).refusal
+        return None if full else self.connect(caller_type, **options)
+
+    @property
+    def late_frames(self):
+        return self.worker.stats.late_frames
 
     def run(self, seconds):
         until, connecting, self._connecting = self.now + seconds, self._connecting, []
@@ -147,9 +163,11 @@ class Rig:
             while self._agenda and self._agenda[0][0] <= self.now:
                 self.arrival, _, action = heapq.heappop(self._agenda)  # it may have come while the model was busy
                 action()
-            more = self.worker.run_pass()
+            started, more = self.now, self.worker.run_pass()
             self.after_pass()
             self.now += 1e-5  # so that a worker that spins cannot stop the clock
+            if self.gathers:
+                self.now = max(self.now, self.worker.gather_until(started))
             if not more:
                 arrives = self._agenda[0][0] if self._agenda else until
                 self.now = max(self.now, min(until, arrives, self.worker.wake_at()))
@@ -168,9 +186,9 @@ class Rig:
 class CostlyDetector(EnergyDetector):
     """Spends the host's time for each frame."""
 
-    def __init__(self, model, seconds):
-        self._model, self._seconds = model, seconds
+    def __init__(self, spend, seconds):
+        self._spend, self._seconds = spend, seconds
 
     def detect(self, streams, frames):
-        self._model.spend(len(frames) * self._seconds)
+        self._spend(len(frames) * self._seconds)
         return super().detect(streams, frames)

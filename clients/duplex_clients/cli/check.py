@@ -1,10 +1,10 @@
 """`duplex check`."""
 
 import argparse
-import contextlib
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 from duplex import DuplexError
 from duplex.backends.tts.base import NAME as CASCADE
@@ -25,9 +25,12 @@ def run(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler announces itself
     from duplex.check.report import check
 
-    with replacing(arguments.json) if arguments.json else contextlib.nullcontext() as file:
-        options = engine_options(engine_settings(arguments))
-        findings = check(arguments.model or PERSONAPLEX, options, lambda line: print(line, flush=True))
-        if file:
-            file.write(json.dumps({"schema_version": 1, **findings}, indent=2).encode())
+    def save(findings: dict[str, Any]) -> None:
+        if arguments.json:
+            with replacing(arguments.json) as file:
+                file.write(json.dumps({"schema_version": 1, **findings}, indent=2).encode())
+
+    options = engine_options(engine_settings(arguments))
+    save({"complete": False})  # so that a file that cannot be written is reported at once
+    findings = check(arguments.model or PERSONAPLEX, options, lambda line: print(line, flush=True), save)
     return 0 if findings["passed"] else 1

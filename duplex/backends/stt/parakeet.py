@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ SOUNDS_LIKE = {"cero": "zero", "tu": "two", "seks": "six", "sechs": "six", "nein
 class Parakeet:
     """With `whisper`, it leaves to that the languages that it lacks, and whatever it doubts that it understood."""
 
-    takes_prompt = False
+    takes_prompt, batches = False, True
 
     @torch.inference_mode()
     def __init__(self, name: str, device: str = "cpu", whisper: "Whisper | None" = None) -> None:
@@ -50,9 +50,22 @@ class Parakeet:
         self._text_language = TextLanguage(LANGUAGES)
 
     def hear(self, pcm: Pcm, hints: Hints) -> Transcription:
-        if self._whisper and (hints.language or hints.likely_language) not in self._own_languages:
+        return self.hear_all([(pcm, hints)])[0]
+
+    def hear_all(self, turns: list[tuple[Pcm, Hints]]) -> list[Transcription]:
+        """The encoder, which is nearly all of the work, takes them in one batch."""
+        sounds = {i: downsample(pcm) for i, (pcm, hints) in enumerate(turns) if not self._leaves_to_whisper(hints)}
+        sounds = {i: pcm for i, pcm in sounds.items() if len(pcm) >= MIN_SAMPLES and pcm.any()}
+        encoded = dict(zip(sounds, self._encode([*sounds.values()]) if sounds else [], strict=True))
+        return [self._transcribe(pcm, hints, encoded.get(i)) for i, (pcm, hints) in enumerate(turns)]
+
+    def _leaves_to_whisper(self, hints: Hints) -> bool:
+        return bool(self._whisper) and (hints.language or hints.likely_language) not in self._own_languages
+
+    def _transcribe(self, pcm: Pcm, hints: Hints, frames: Tensor | None) -> Transcription:
+        if self._whisper and self._leaves_to_whisper(hints):
             return self._whisper.hear(pcm, hints)
-        text, log_probability = self._read(pcm, hints)
+        text, log_probability = ("", -math.inf) if frames is None else self._read(pcm, hints, frames)
         if self._whisper and log_probability < DOUBTFUL:
             second = self._whisper.hear(pcm, hints)
             if log_probability < NONSENSE or second.language not in self._own_languages:  # or it heard only noise
@@ -63,30 +76,35 @@ class Parakeet:
             return Transcription(text, hints.language or "en")
         return Transcription(text, self._text_language.of(text, hints.likely_language))
 
-    def _read(self, pcm: Pcm, hints: Hints) -> tuple[str, float]:
-        language, short, pcm = hints.language_for(pcm), speech_seconds(pcm) < SHORT_S, downsample(pcm)
-        if len(pcm) < MIN_SAMPLES or not pcm.any():
-            return "", -math.inf
-        reading = self._decode(self._encode(pcm), language, Vocabulary(hints.vocabulary, self._pieces, self._ids))
+    def _read(self, pcm: Pcm, hints: Hints, frames: Tensor) -> tuple[str, float]:
+        language, short = hints.language_for(pcm), speech_seconds(pcm) < SHORT_S
+        reading = self._decode(frames, language, Vocabulary(hints.vocabulary, self._pieces, self._ids))
         pieces = [self._pieces[token] for token in reading.tokens if self._pieces[token] in self._ids]
         text = " ".join("".join(pieces).replace(WORD_START, " ").split())
         if language == "en" and short:
             text = re.sub(r"\w+", lambda word: SOUNDS_LIKE.get(word[0].lower(), word[0]), text)
         return (text, reading.log_probability / len(reading.tokens)) if any(map(str.isalnum, text)) else ("", -math.inf)
 
-    def benchmark(self, pcm: Pcm, tokens: int) -> None:
-        """The work of a turn, whatever is in `pcm`. Its tokens cost next to nothing."""
-        self._encode(downsample(pcm))
+    @torch.inference_mode()
+    def benchmark(self, turns: list[Pcm], tokens: int) -> None:
+        """The work of these turns with so many tokens each, whatever is in them."""
+        for frames in self._encode([downsample(pcm) for pcm in turns]):
+            for _ in range(tokens):
+                self._model.joint(self._predict(self._blank, None)[0], frames[:1]).cpu()
 
     def _tokens_with(self, letters: str) -> Tensor:
         return torch.tensor([n for piece, n in self._ids.items() if re.search(f"[{letters}]", piece)], dtype=torch.long)
 
     @torch.inference_mode()
-    def _encode(self, pcm: Pcm) -> Any:
-        """[frames of 80 ms, width]"""
-        features = self._features(pcm, sampling_rate=RATE, return_tensors="pt")
-        mel = features.input_features[:, : int(features.attention_mask.sum())].to(self._like)
-        return self._model.encoder_projector(self._model.encoder(mel).last_hidden_state)[0]
+    def _encode(self, sounds: list[Pcm]) -> list[Tensor]:
+        """[frames of 80 ms, width] for each."""
+        features = self._features(sounds, sampling_rate=RATE, return_tensors="pt")
+        longest = int(features.attention_mask.sum(1).max())
+        mel, mask = features.input_features[:, :longest].to(self._like), features.attention_mask[:, :longest]
+        encoded = self._model.encoder(mel, attention_mask=mask.to(mel.device) if len(sounds) > 1 else None)
+        frames = self._model.encoder_projector(encoded.last_hidden_state)
+        lengths = encoded.attention_mask.sum(1).tolist() if len(sounds) > 1 else [None]
+        return [each[:length] for each, length in zip(frames, lengths, strict=True)]
 
     @torch.inference_mode()
     def _decode(self, frames: Tensor, language: str | None, vocabulary: Vocabulary) -> Reading:

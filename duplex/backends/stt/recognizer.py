@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 WHISPER = "openai/whisper-base"
 PARAKEET = "nvidia/parakeet-tdt-0.6b-v3"
 TURN_S, TURN_TOKENS = 4, 14  # a usual turn
+GPU_BATCH = 16
 MAX_THREADS = 8  # a turn's matrices are too small for more
 
 log = logging.getLogger("duplex")
@@ -44,17 +45,21 @@ class Recognizer:
 
     def describe(self) -> Loaded:
         model, times = self._model, []
+        batch = GPU_BATCH if model.batches and self._device != "cpu" else 1  # a CPU gains nothing from one
         noise = np.random.default_rng(0).normal(0, 0.1, TURN_S * SAMPLE_RATE).astype(np.float32)
         for _ in range(2):  # the first warms it up
             started = time.perf_counter()
-            model.benchmark(noise, TURN_TOKENS)
+            model.benchmark([noise] * batch, TURN_TOKENS)
             times.append(time.perf_counter() - started)
-        seconds = 2 * min(times)  # at a pause in the turn, and again at its end
+        seconds = 2 * min(times) / batch  # at a pause in the turn, and again at its end
         languages = frozenset(model.languages), frozenset(model.unforced_languages)
-        return Loaded(self._name, self._device, *languages, model.takes_prompt, seconds)
+        return Loaded(self._name, self._device, *languages, model.takes_prompt, batch, seconds)
 
     def hear(self, pcm: Pcm, hints: Hints) -> Transcription:
         return self._model.hear(pcm, hints)
+
+    def hear_all(self, turns: list[tuple[Pcm, Hints]]) -> list[Transcription]:
+        return self._model.hear_all(turns)
 
 
 def load(name: str, device: str = "cpu") -> "Whisper | Parakeet":

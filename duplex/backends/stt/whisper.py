@@ -58,7 +58,7 @@ class Reading(NamedTuple):
 
 
 class Whisper:
-    takes_prompt, unforced_languages = True, ()
+    takes_prompt, unforced_languages, batches = True, (), False
 
     @torch.inference_mode()
     def __init__(self, name: str, device: str = "cpu") -> None:
@@ -86,9 +86,13 @@ class Whisper:
             reading = self._read(pcm, WINDOW, hints, speech_s)
         return Transcription(reading.text, reading.language) if reading.is_speech else Transcription("", None)
 
+    def hear_all(self, turns: list[tuple[Pcm, Hints]]) -> list[Transcription]:
+        return [self.hear(*turn) for turn in turns]
+
     @torch.inference_mode()
-    def benchmark(self, pcm: Pcm, tokens: int) -> None:
-        """The work of a turn with so many tokens, whatever is in `pcm`."""
+    def benchmark(self, turns: list[Pcm], tokens: int) -> None:
+        """The work of one turn with so many tokens, whatever is in it."""
+        (pcm,) = turns
         frames = len(pcm := downsample(pcm)) // FRAME_SAMPLES + MARGIN_FRAMES
         audio = self._network.encode(self._spectrogram(pcm, frames), frames)
         past: list[Keys] = []

@@ -35,10 +35,10 @@ FLOAT32_TILING = Tiling(256, 64, 4, 2)  # for the codec, whose products cannot u
 
 @triton.jit
 def _load_span(spans, sequence):
-    span = spans + sequence * 5
+    span = spans + sequence * 6
     start, count, position = tl.load(span), tl.load(span + 1), tl.load(span + 2)
-    pinned, skipped = tl.load(span + 3), tl.load(span + 4)
-    return start, count.to(tl.int32), position.to(tl.int32), pinned.to(tl.int32), skipped.to(tl.int32)
+    pinned, skipped, context = tl.load(span + 3).to(tl.int32), tl.load(span + 4), tl.load(span + 5)
+    return start, count.to(tl.int32), position.to(tl.int32), pinned, skipped.to(tl.int32), context.to(tl.int32)
 
 
 @triton.jit
@@ -87,14 +87,14 @@ def _attend(
 @triton.jit(do_not_specialize=["table_width", "slot_count"])
 def decode_kernel(
     queries, pinned_queries, keys, values, key_scales, value_scales, tables, spans, parts, log_sums,
-    slot_count, table_width, context, scale,
+    slot_count, table_width, scale,
     LONGEST: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr,
     BITS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
     """One query of one head, over one chunk of its keys."""
     sequence, within = tl.program_id(0) // LONGEST, tl.program_id(0) % LONGEST
     head, chunk = tl.program_id(1), tl.program_id(2)
-    start, count, position, pinned, skipped = _load_span(spans, sequence)
+    start, count, position, pinned, skipped, context = _load_span(spans, sequence)
     position += within
     # Number the visible keys from 0, pinned ones first. Those after them are `gap` positions further on.
     visible = tl.minimum(position + 1, context)
@@ -132,13 +132,13 @@ def decode_kernel(
 
 @triton.jit
 def merge_kernel(
-    parts, log_sums, spans, output, context,
+    parts, log_sums, spans, output,
     LONGEST: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BITS: tl.constexpr,
     CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     """Join the chunks of one query and head. Chunks past the call's length were never written."""
     sequence, within = tl.program_id(0) // LONGEST, tl.program_id(0) % LONGEST
-    start, count, position, _, _ = _load_span(spans, sequence)
+    start, count, position, _, _, context = _load_span(spans, sequence)
     if within >= count:
         return
     row, chunks, dims = (start + within) * HEADS + tl.program_id(1), tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_D)
@@ -154,13 +154,13 @@ def merge_kernel(
 @triton.jit(do_not_specialize=["table_width", "slot_count"])
 def prefill_kernel(
     queries, pinned_queries, keys, values, key_scales, value_scales, tables, spans, output,
-    slot_count, table_width, context, scale,
+    slot_count, table_width, scale,
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr, BITS: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """A block of one span's queries, for one head: first over the pinned keys, then over the window."""
     first_token, sequence, head = tl.program_id(0) * BLOCK_Q, tl.program_id(1), tl.program_id(2)
-    start, count, position, pinned, skipped = _load_span(spans, sequence)
+    start, count, position, pinned, skipped, context = _load_span(spans, sequence)
     if first_token >= count:
         return
     within, dims = first_token + tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D)
@@ -204,7 +204,7 @@ def paged_attention(
     value_scales: Tensor | None,
     tables: Tensor,
     spans: Tensor,
-    context: int,
+    most_context: int,
     longest: int,
     tiling: Tiling = TILINGS[0],
 ) -> Tensor:
@@ -213,7 +213,7 @@ def paged_attention(
     output = torch.empty_like(queries, memory_format=torch.contiguous_format)
     cache = (as_words(keys), as_words(values), key_scales, value_scales)
     inputs = (queries.contiguous(), pinned_queries.contiguous(), *cache, tables.contiguous(), spans)
-    sizes = (keys.shape[1], width, context, head_dim**-0.5 * math.log2(math.e))
+    sizes = (keys.shape[1], width, head_dim**-0.5 * math.log2(math.e))
     block_d = max(16, triton.next_power_of_2(head_dim))
     layout = {"HEADS": heads, "HEAD_DIM": head_dim, "BLOCK_D": block_d, "BITS": stored_bits(keys)}
 
@@ -224,7 +224,7 @@ def paged_attention(
         return output
 
     tiling = FLOAT32_TILING if in_float32 else tiling
-    chunks = triton.cdiv(context, tiling.chunk)
+    chunks = triton.cdiv(most_context, tiling.chunk)
     layout |= {"LONGEST": longest, "CHUNK": tiling.chunk, "CHUNKS": chunks}
     merged = chunks > 1 or layout["BITS"] == 4  # merging also rotates a 4-bit result back
     parts = queries.new_empty(tokens, heads, chunks, head_dim, dtype=torch.float32) if merged else output
@@ -235,6 +235,6 @@ def paged_attention(
     )  # fmt: skip
     if merged:
         merge_kernel[(sequences * longest, heads)](
-            parts, log_sums, spans, output, context, BLOCK_C=triton.next_power_of_2(chunks), **layout, num_warps=1
+            parts, log_sums, spans, output, BLOCK_C=triton.next_power_of_2(chunks), **layout, num_warps=1
         )
     return output

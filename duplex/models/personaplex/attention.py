@@ -16,8 +16,9 @@ class Placement(NamedTuple):
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens], where each token's key and value go
     tables: Tensor  # [sequences, width]
-    spans: Tensor  # [sequences, 5], as `paged_attention` takes them
+    spans: Tensor  # [sequences, 6], as `paged_attention` takes them
     longest: int  # the most tokens in any span
+    contexts: Tensor | None = None  # [tokens], where calls may have shorter windows than the model's
 
 
 class RotaryAttention:
@@ -29,12 +30,13 @@ class RotaryAttention:
         exponents = torch.arange(0, stack.head_dim, 2, dtype=torch.float64, device=device) / stack.head_dim
         self._frequencies = stack.max_period**-exponents
 
-    def turns(self, positions: Tensor) -> Tensor:
+    def turns(self, positions: Tensor, contexts: Tensor | None = None) -> Tensor:
         """[tokens] -> [tokens, 2, head_dim / 2, 2]: cosines and sines for the true position and the pinned one.
 
         Pinned keys never leave the window, so they are scored by a query that stops at the window's last position.
         """
-        both = torch.stack([positions, positions.clamp(max=self._stack.context - 1)], 1)
+        stopped = positions.clamp(max=self._stack.context - 1) if contexts is None else positions.minimum(contexts - 1)
+        both = torch.stack([positions, stopped], 1)
         angles = both[..., None] * self._frequencies
         return torch.stack([angles.cos(), angles.sin()], -1).float()
 

@@ -1,14 +1,13 @@
-"""Decides what fits: the formats of the weights and the cache, the pages, and how many calls."""
+"""What fits in memory, in some formats: the pages, and how many calls."""
 
 import math
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
 
 from duplex.cache.formats import CacheFormat, Float
-from duplex.cache.pages import PAGE, window_pages
+from duplex.cache.pages import PAGE, context_within, window_pages
 from duplex.cache.store import page_bytes
 from duplex.errors import DuplexError
 from duplex.frames import FRAME_SAMPLES
@@ -16,19 +15,17 @@ from duplex.models.personaplex.geometry import Geometry
 from duplex.models.personaplex.linear import lm_bytes
 from duplex.models.personaplex.lora_files import Adapter
 from duplex.models.personaplex.mimi import ring_pages
-from duplex.models.personaplex.network import MAX_ENCODE_FRAMES
+from duplex.models.personaplex.network import ENCODE_PASS_FRAMES, MAX_ENCODE_FRAMES
 from duplex.models.personaplex.shapes import lm_layout, mimi_layout, used_size
 from duplex.options import EngineOptions
+from duplex.scheduler.admission import USUAL_PERSONA, usual_pages
 from duplex.scheduler.background import MAX_UNITS
 from duplex.scheduler.job import Capacity
 
 GB = 10**9
-MAX_SESSIONS = {"cpu": 16, "cuda": 256}  # unless asked for more
+MAX_SESSIONS = {"cpu": 16, "cuda": 320}  # unless asked for more
 GPU_SLACK = 500 * 10**6  # for CUDA's modules, cuBLAS, graphs, and the allocator's fragments
 PREFIX_PAGES = 256  # room for personas that no call is using
-# Bits for the weights and for the cache, from the least loss of quality to the most. 8 bits lose almost nothing, and a
-# 4-bit cache loses less than 4-bit weights.
-WIDEST_FIRST = ((16, 16), (16, 8), (8, 16), (8, 8), (16, 4), (8, 4), (4, 16), (4, 8), (4, 4))
 
 
 class Formats(NamedTuple):
@@ -46,6 +43,10 @@ class Formats(NamedTuple):
     def cache(self) -> CacheFormat:
         return CacheFormat.for_bits(self.cache_bits, self.dtype)
 
+    @property
+    def flags(self) -> str:
+        return "--weight-bits {} --cache-bits {}".format(*self.bits)
+
     def __str__(self) -> str:
         """Such as "bfloat16+int8_cache+int4_weights"."""
         parts = {"cache": self.cache_bits, "weights": self.weight_bits}
@@ -53,14 +54,16 @@ class Formats(NamedTuple):
         return "+".join([str(self.dtype).removeprefix("torch."), *narrow])
 
 
-@dataclass(frozen=True)
-class Budget:
-    formats: Formats
-    capacity: Capacity
-    weight_bytes: int
-    step_bytes: int  # the weights that each step reads: all but the embeddings
-    page_bytes: int
-    notice: str | None  # says so, if narrower formats had to be chosen
+class Machine(NamedTuple):
+    on_gpu: bool
+    free: int  # bytes on the device, before the weights load
+    host_free: int
+    bandwidth: float  # of the device's memory, in bytes a second
+    has_bfloat16: bool = True
+
+    @property
+    def free_memory(self) -> str:
+        return f"{self.free / GB:.1f} GB is free on the {'GPU' if self.on_gpu else 'host'}"
 
 
 class Footprint:
@@ -86,7 +89,8 @@ class Footprint:
         """For results that live within a pass. It grows with the calls, so a small card sets little aside."""
         codec_frame = FRAME_SAMPLES * self._geometry.mimi.filters * 4 * 6  # six copies of its widest layer, in float32
         # Frames in the codec at once: a step's, which its graph keeps; a pass that encodes users; a voice clip's chunk.
-        frames = sessions + min(sessions * MAX_ENCODE_FRAMES, MAX_UNITS) + MAX_ENCODE_FRAMES
+        heard = min(sessions * MAX_ENCODE_FRAMES, ENCODE_PASS_FRAMES)
+        frames = max(sessions, heard // 2) + heard + MAX_ENCODE_FRAMES
         prefill = MAX_UNITS * self._geometry.temporal.dim * 128  # a token's activations are under 32 widths of float32
         ranks = max(MAX_UNITS, sessions) * self._ranks * 36  # the adapters' kernel keeps eight float32 sums, and a mask
         return frames * codec_frame + prefill + ranks + (GPU_SLACK if self._on_gpu else 0)
@@ -100,67 +104,12 @@ class Footprint:
         return self.besides_calls(1) + self.call
 
 
-def plan_budget(
-    name: str,
-    geometry: Geometry,
-    options: EngineOptions,
-    on_gpu: bool,
-    free: int,
-    host_free: int,
-    formats: Formats | None = None,
-    adapters: Collection[Adapter] = (),
-) -> Budget:
-    """`free` is the bytes free on the device before the weights load, and `host_free` those in host memory.
-
-    Unless `formats` are given, this takes the widest that the options allow and that leave room for one call.
-    """
-    allowed = [formats] if formats else list(_allowed_formats(geometry, options, on_gpu))
-    footprints = [Footprint(geometry, each, on_gpu, adapters) for each in allowed]
-    chosen = next((each for each in footprints if each.least <= free), None)
-    where = f"{free / GB:.1f} GB is free on the {'GPU' if on_gpu else 'host'}"
-    if chosen is None:
-        smallest = min(footprints, key=lambda each: each.least)
-        flags = {"--weight-bits 4": smallest.formats.weight_bits, "--cache-bits 4": smallest.formats.cache_bits}
-        narrower = " ".join(flag for flag, bits in flags.items() if bits > 4)
-        tuned = f", {smallest.adapters / GB:.1f} GB of adapters" if adapters else ""
-        raise DuplexError(
-            "out_of_memory",
-            f"{name} needs {smallest.least / GB:.1f} GB for its weights{tuned} and one call, and {where}. "
-            f"Free some, {f'pass {narrower}, ' if narrower else ''}or use a larger machine.",
-        )
-
-    notice, widest = None, [each for each in footprints if each.formats.bits == allowed[0].bits]
-    if chosen not in widest:
-        notice = (
-            f"Using --weight-bits {chosen.formats.weight_bits} --cache-bits {chosen.formats.cache_bits}, the widest "
-            f"formats that fit: {where}, and the widest of all need {widest[-1].least / GB:.1f} GB. "
-            "`duplex check` measures what that changes."
-        )
-    capacity = _capacity(geometry, chosen, options, on_gpu, free, host_free)
-    return Budget(chosen.formats, capacity, chosen.weights, chosen.read_by_step, chosen.page, notice)
-
-
-def _allowed_formats(geometry: Geometry, options: EngineOptions, on_gpu: bool) -> Iterator[Formats]:
-    if options.dtype:
-        dtypes = [getattr(torch, options.dtype)]
-    else:
-        dtypes = [torch.bfloat16] if on_gpu else [torch.float32, torch.bfloat16]
-    asked_weights = options.weight_bits
-    asked_cache = options.cache_bits
-    head_dim = geometry.temporal.head_dim
-    for weight_bits, cache_bits in WIDEST_FIRST:
-        if asked_weights not in (None, weight_bits) or asked_cache not in (None, cache_bits):
-            continue
-        if CacheFormat.for_bits(cache_bits, dtypes[0]).supports(head_dim):
-            yield from (Formats(dtype, weight_bits, cache_bits) for dtype in dtypes)
-        elif asked_cache:
-            message = f"cache_bits=4 needs heads whose size is a power of two, from 16, and this model's is {head_dim}."
-            raise DuplexError("invalid_option", message)
-
-
-def _capacity(
-    geometry: Geometry, sizes: Footprint, options: EngineOptions, on_gpu: bool, free: int, host_free: int
-) -> Capacity:
+def plan_capacity(geometry: Geometry, sizes: Footprint, options: EngineOptions, machine: Machine) -> Capacity:
+    on_gpu, free, host_free = machine[:3]
+    window, longest = (
+        window_pages(context := geometry.temporal.context),
+        context_within(context, USUAL_PERSONA, options.window_s),
+    )
     if (options.host_cache_gb or 0) * GB > host_free:
         raise DuplexError("out_of_memory", f"host_cache_gb is more than the {host_free / GB:.1f} GB that is free.")
     wanted = options.max_sessions or MAX_SESSIONS["cuda" if on_gpu else "cpu"]
@@ -171,8 +120,12 @@ def _capacity(
         return int(options.host_cache_gb * GB)
 
     def calls_in(cache_bytes: int) -> int:
-        """A parked call keeps its codec slot on the device, and at least one whole window must be there too."""
-        parked_or_not = (cache_bytes + host_bytes(cache_bytes)) // sizes.call
+        """`turn` calls of the usual length, of which about half are on the device at any moment.
+
+        A parked call keeps its codec slot there, and at least one whole window must be there too.
+        """
+        usual = min(usual_pages(window), window_pages(longest)) * sizes.page + sizes.codec_slot
+        parked_or_not = min(cache_bytes + host_bytes(cache_bytes), 2 * cache_bytes) // usual
         return min(wanted, parked_or_not, (cache_bytes - sizes.window) // sizes.codec_slot)
 
     # More calls need more workspace, which leaves less for their cache. This is the most calls for which both fit.
@@ -186,8 +139,8 @@ def _capacity(
     elif not on_gpu:
         cache_bytes = max(sizes.call, cache_bytes // 2)  # host memory is shared with everything else
 
-    sessions, window = min(most, calls_in(cache_bytes)), window_pages(geometry.temporal.context)
+    sessions = min(most, calls_in(cache_bytes))
     pages = min((cache_bytes - sessions * sizes.codec_slot) // sizes.page, sessions * window + PREFIX_PAGES)
     shortfall = sessions * window - pages
     host_pages = min(host_bytes(cache_bytes) // sizes.page, shortfall + PAGE) if shortfall > 0 else 0
-    return Capacity(sessions, geometry.temporal.context, pages, host_pages)
+    return Capacity(sessions, context, pages, host_pages)

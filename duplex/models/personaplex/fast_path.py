@@ -3,6 +3,7 @@
 1. Each kernel is judged alone. One that fails is replaced by its twin, and the others stay.
 2. Where a kernel has several tilings, the quickest on this card is chosen.
 3. Whole steps with those kernels are compared with the plain path, and their graphs with the same steps uncaptured.
+4. Steps with a piggyback are compared with the same work in passes of its own.
 """
 
 import contextlib
@@ -22,8 +23,8 @@ from duplex.errors import DuplexError
 from duplex.kernels.ops import PLAIN, Candidates, Kernel, Kernels
 from duplex.models.personaplex.kernel_checks import KernelChecks, KernelError, Verdict
 from duplex.models.personaplex.model import PersonaPlex
-from duplex.models.personaplex.probe import largest_error, step_seconds, tolerance_for, trial
-from duplex.models.personaplex.runner import NewCapture, Runner, bucket_sizes
+from duplex.models.personaplex.probe import largest_error, piggyback_trial, step_seconds, tolerance_for, trial
+from duplex.models.personaplex.runner import NewCapture, Runner, bucket_sizes, piggyback_sizes
 
 PLAIN_PATH_SESSIONS = 4  # attention's twin takes one call at a time
 # Correct bfloat16 steps differ by up to 0.07, as rounding builds up over the layers. Unrelated results differ by 1.4.
@@ -37,7 +38,7 @@ ADVICE = {  # for a failure whose text contains the key
     "libcuda": "Triton cannot find the driver's libcuda.so: set TRITON_LIBCUDA_PATH to its folder.",
     "Permission denied": "Triton cannot write its cache: set TRITON_CACHE_DIR to a folder that it can.",
     "Read-only file system": "Triton cannot write its cache: set TRITON_CACHE_DIR to a folder that it can.",
-    "bf16": "This card may be too old for bfloat16, which needs an RTX 30 series, an A100 or later.",
+    "bf16": "This card may be too old for bfloat16. Try --dtype float16.",
 }
 REPORT_IT = "Please report it, with the output of `duplex check`."
 
@@ -64,7 +65,10 @@ def adopt_fast_path(
     new_capture: NewCapture,
     tune: bool = True,
 ) -> FastPathReport:
-    """`model` must be on the plain path with no call running. Without `tune`, every start picks the same tilings."""
+    """`model` must be on the plain path with no call running.
+
+    Without `tune`, every start picks the same tilings, and no step has a piggyback: both change the rounding.
+    """
     report = FastPathReport()
     plain = trial(model, model.runner)  # outside every `try`, so that its faults are not blamed on the kernels
     if not all(result.isfinite().all() for result in plain):
@@ -78,7 +82,7 @@ def adopt_fast_path(
     if not tune:
         proven = {operator: kernels[:1] for operator, kernels in proven.items()}
     if proven:
-        _install(model, proven, new_capture, plain, report)
+        _install(model, proven, new_capture, plain, report, piggybacks=tune)
 
     notices = [f"Not using {', '.join(parts)}: {problem}" for problem, parts in report.problems.items()]
     if model.info.path == "plain" or "paged_attention" not in proven:
@@ -127,6 +131,7 @@ def _install(
     new_capture: NewCapture,
     plain: list[Tensor],
     report: FastPathReport,
+    piggybacks: bool,
 ) -> None:
     """Give the model the fastest runner whose whole steps are right."""
 
@@ -159,6 +164,14 @@ def _install(
             compare("graphs against kernels", replayed, eager, tight)
             compare("kernels and graphs against the plain path", replayed, plain, loose)
             model.runner, model.info = runner, dataclasses.replace(model.info, path="triton+graphs")
+    if model.info.path == "triton+graphs" and piggybacks and model.capacity.sessions > 1:
+        with _dropped_on_failure(report, "piggybacks"):
+            apart = piggyback_trial(model, None)
+            runner.add_piggybacks(rooms := piggyback_sizes(model.capacity))
+            runner.piggybacks = ()  # until each has proved itself
+            for room in rooms:
+                compare(f"a piggyback of {room.frames} frames", piggyback_trial(model, room), apart, loose)
+            runner.piggybacks = rooms
 
 
 def choose_tilings(

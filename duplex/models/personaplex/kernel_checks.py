@@ -22,7 +22,7 @@ from duplex.models.personaplex.network import Memory, Network
 from duplex.prefill.columns import CARD, CODES, STREAMS
 
 # The most that any one row may differ, relative to its length. Rounding a result to bfloat16 costs 0.002.
-TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.012}
+TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.012, torch.float16: 0.012}
 BATCH = 17  # large enough for the code that only large batches reach, and not a multiple of any tile
 DRAWS = 32  # rows for the sampler
 
@@ -243,7 +243,7 @@ class KernelChecks:
             store.format.write(cache.values, cache.value_scales, slots, values)
         spans, start = [], 0
         for first, count in sequences:
-            spans.append([start, count, first, pinned, skipped])
+            spans.append([start, count, first, pinned, skipped, stack.context])
             start += count
         return table.repeat(len(spans), 1), self._tensor(spans)
 

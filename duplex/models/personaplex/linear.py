@@ -11,7 +11,7 @@ from torch import Tensor
 
 from duplex.kernels import onnx_linear
 from duplex.kernels.ops import PLAIN, Kernels
-from duplex.kernels.quantize import Int8Matrix, matrix_bytes, quantize
+from duplex.kernels.quantize import GROUP, Int4Matrix, Int8Matrix, matrix_bytes, quantize
 from duplex.models.personaplex.geometry import Geometry
 from duplex.models.personaplex.shapes import lm_layout
 
@@ -47,16 +47,26 @@ def _mkl_packing_works() -> bool:
         return False
 
 
+def _uses_onnx(on_cpu: bool) -> bool:
+    return on_cpu and onnx_linear.available()
+
+
+def int4_group(on_cpu: bool) -> int:
+    """How many inputs share a 4-bit scale in that device's products."""
+    return onnx_linear.BLOCK[4] if _uses_onnx(on_cpu) else GROUP
+
+
 class Linears:
     """Makes the language model's products for one `weight_bits`. They are ready when its `with` block ends.
 
-    Only the temporal layers, which hold nine tenths of the weights, go down to 4 bits. The depth transformer and the
-    heads are small and choose the tokens, so they keep 8. Embeddings and norms are never quantised.
+    Only the temporal layers, which hold nine tenths of the weights, go down to 4 bits, and their down projections do
+    not. The depth transformer and the heads are small and choose the tokens, so they keep 8 too. Embeddings and norms
+    are never quantised.
     """
 
     def __init__(self, weight_bits: int, on_cpu: bool) -> None:
         self._bits = weight_bits
-        self._banks = onnx_linear.Banks() if on_cpu and weight_bits < 16 and onnx_linear.available() else None
+        self._banks = onnx_linear.Banks() if weight_bits < 16 and _uses_onnx(on_cpu) else None
 
     def __enter__(self) -> Self:
         return self
@@ -65,24 +75,24 @@ class Linears:
         if self._banks and not error:
             self._banks.build()
 
-    def temporal(self, weight: Tensor) -> Linear:
+    def temporal(self, weight: Tensor | Int4Matrix) -> Linear:
         return self._linear(weight, self._bits, None)
 
     def sensitive(self, weight: Tensor, depth_step: int | None = None) -> Linear:
-        """For the depth transformer and the heads."""
+        """For the down projections, the depth transformer and the heads."""
         return self._linear(weight, max(self._bits, 8), depth_step)
 
     def running(self) -> AbstractContextManager[None]:
         """Enter this around a pass that uses the products."""
         return self._banks.running() if self._banks else nullcontext()
 
-    def _linear(self, weight: Tensor, bits: int, depth_step: int | None) -> Linear:
-        if bits == 16:
+    def _linear(self, weight: Tensor | Int4Matrix, bits: int, depth_step: int | None) -> Linear:
+        if bits == 16 and isinstance(weight, Tensor):
             return dense(weight)
         if self._banks:
             product = self._banks.add(weight, bits, sequence=depth_step)
             return lambda ops, x: product(x)
-        matrix = quantize(weight, bits)
+        matrix = weight if isinstance(weight, Int4Matrix) else quantize(weight, bits)
         if isinstance(matrix, Int8Matrix):
             return lambda ops, x: ops.int8_linear(x, *matrix)
         return lambda ops, x: ops.int4_linear(x, *matrix)
@@ -93,7 +103,8 @@ def lm_bytes(geometry: Geometry, dtype: torch.dtype, weight_bits: int, on_gpu: b
     total = 0
     for name, stored in lm_layout(geometry).items():
         if stored.rows and len(stored.shape) == 2 and "emb." not in name:
-            bits = weight_bits if name.startswith("transformer.") else max(weight_bits, 8)
+            is_sensitive = not name.startswith("transformer.") or "linear_out" in name
+            bits = max(weight_bits, 8) if is_sensitive else weight_bits
             sizes = stored.rows, stored.shape[1], bits
             total += matrix_bytes(*sizes, dtype) if on_gpu or bits == 16 else onnx_linear.held_bytes(*sizes)
         else:

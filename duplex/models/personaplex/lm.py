@@ -1,6 +1,6 @@
 """The language model: a temporal transformer across frames, and a depth transformer within one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,12 +8,15 @@ from torch import Tensor
 
 from duplex.cache.store import LayerCache
 from duplex.kernels.ops import Kernels
+from duplex.kernels.quantize import Int4Matrix
 from duplex.models.personaplex.attention import Placement, RotaryAttention
 from duplex.models.personaplex.geometry import Geometry
 from duplex.models.personaplex.linear import Linears
 from duplex.models.personaplex.lora import BASE, Adapters, Projection, Routing
 from duplex.models.personaplex.weights import Weights
 from duplex.prefill.columns import CODES
+
+TEMPORAL_EMBEDDINGS = ("text_emb.weight", *(f"emb.{k}.weight" for k in range(2 * CODES)))
 
 
 class Layer(NamedTuple):
@@ -31,13 +34,22 @@ class Layer(NamedTuple):
 
 
 class Temporal:
-    def __init__(self, geometry: Geometry, weights: Weights, linears: Linears, adapters: Adapters) -> None:
+    def __init__(
+        self,
+        geometry: Geometry,
+        weights: Weights,
+        linears: Linears,
+        adapters: Adapters,
+        calibrated: Mapping[str, Int4Matrix],
+    ) -> None:
         def projection(name: str) -> Projection:
-            return Projection(linears.temporal(weights[name]), adapters.factors(name))
+            return Projection(linears.temporal(calibrated.get(name) or weights[name]), adapters.factors(name))
+
+        def sensitive(name: str) -> Projection:
+            return Projection(linears.sensitive(weights[name]), adapters.factors(name))
 
         self._attention = RotaryAttention(geometry.temporal, weights.device)
-        tables = ["text_emb.weight", *(f"emb.{k}.weight" for k in range(2 * CODES))]
-        self.embed = adapters.embeddings(weights, tables)
+        self.embed = adapters.embeddings(weights, TEMPORAL_EMBEDDINGS)
         self._layers = [
             Layer(
                 weights[f"{name}.norm1.alpha"].flatten(),
@@ -45,32 +57,37 @@ class Temporal:
                 projection(f"{name}.self_attn.out_proj.weight"),
                 weights[f"{name}.norm2.alpha"].flatten(),
                 projection(f"{name}.gating.linear_in.weight"),
-                projection(f"{name}.gating.linear_out.weight"),
+                sensitive(f"{name}.gating.linear_out.weight"),
             )
             for name in (f"transformer.layers.{i}" for i in range(geometry.temporal.layers))
         ]
         self._out_norm = weights["out_norm.alpha"].flatten()
-        head = "text_linear.weight"
-        self.text_logits = Projection(linears.sensitive(weights[head]), adapters.factors(head))
+        self.text_logits = sensitive("text_linear.weight")
 
     def __call__(
         self,
         ops: Kernels,
         inputs: Tensor,
-        place: Placement,
+        places: Sequence[Placement],
         caches: Sequence[LayerCache],
         cache_only: bool = False,
         lora: Routing = BASE,
     ) -> Tensor:
-        """[tokens, dim] -> [tokens, dim]. `cache_only` stops once the cache is written: ignore its result."""
-        turns = self._attention.turns(place.positions)
+        """[tokens, dim] -> [tokens, dim]. The tokens of `places` lie end to end, and each gets attention of its own.
+
+        `cache_only` stops once the cache is written: ignore its result.
+        """
+        attention, sizes = self._attention, [len(place.positions) for place in places]
+        turns = [attention.turns(place.positions, place.contexts) for place in places]
         x, delta = torch.zeros_like(inputs), inputs  # each norm first adds the previous block's result
         for layer, cache in zip(self._layers, caches, strict=True):
             qkv = layer.qkv(ops, ops.add_norm(x, delta, layer.norm1), lora)
-            queries = self._attention.write(ops, qkv, turns, place, cache)
+            parts = zip(qkv.split(sizes) if len(sizes) > 1 else [qkv], turns, places, strict=True)
+            queries = [attention.write(ops, part, turn, place, cache) for part, turn, place in parts]
             if cache_only and layer is self._layers[-1]:
                 return x
-            delta = layer.feed_forward(ops, x, self._attention.read(ops, queries, place, cache), lora)
+            mixed = [attention.read(ops, each, place, cache) for each, place in zip(queries, places, strict=True)]
+            delta = layer.feed_forward(ops, x, torch.cat(mixed) if len(mixed) > 1 else mixed[0], lora)
         return ops.add_norm(x, delta, self._out_norm)
 
 

@@ -53,7 +53,8 @@ class CodecState:
         first = frames * STEPS
         skipped = (first - self._context + 1).clamp(min=0) // PAGE
         pages = (skipped[:, None] + torch.arange(self._ring, device=slots.device)) % self._ring
-        spans = torch.stack([steps.cumsum(0) - steps, steps, first, torch.zeros_like(first), skipped], 1)
+        pinned, context = torch.zeros_like(first), torch.full_like(first, self._context)
+        spans = torch.stack([steps.cumsum(0) - steps, steps, first, pinned, skipped, context], 1)
         return slots[:, None] * self._ring + pages, spans
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -18,21 +18,22 @@ from duplex.models.base import ModelInfo, Output, PagedModel, Row, Scorer, Span
 from duplex.models.personaplex.attention import Placement
 from duplex.models.personaplex.lora import Routing
 from duplex.models.personaplex.mimi import CodecState, Cursor
-from duplex.models.personaplex.network import MAX_ENCODE_FRAMES, Memory, Network
+from duplex.models.personaplex.network import ENCODE_PASS_FRAMES, MAX_ENCODE_FRAMES, Memory, Network
 from duplex.models.personaplex.packed import PackedCursor, Segment
-from duplex.models.personaplex.runner import HostInputs, Runner
+from duplex.models.personaplex.piggyback import fill_heard, fill_spans
+from duplex.models.personaplex.runner import HostInputs, HostPiggyback, Runner
 from duplex.models.personaplex.stream import PersonaPlexStream, uniforms
 from duplex.models.personaplex.text import Tokenizer
 from duplex.models.personaplex.voices import Loader, Voices
 from duplex.options import SessionOptions
+from duplex.prefill.columns import CODES
 from duplex.prefill.openings import Openings
 from duplex.prefill.packing import in_batches, lay_out
-from duplex.prefill.persona import NO_PERSONA, NO_VOICE, Persona, build_persona, wrap_prompt
+from duplex.prefill.persona import DEFAULT_PROMPT, NO_PERSONA, NO_VOICE, Persona, build_persona, wrap_prompt
+from duplex.scheduler.costs import Piggyback
 from duplex.scheduler.job import Capacity, Move
 from duplex.system.share import pause_thread
 
-# The assistant role that PersonaPlex was trained on.
-DEFAULT_PROMPT = "You are a wise and friendly teacher. Answer questions or provide advice in a clear and engaging way."
 DEFAULT_VOICE = "NATF2"
 CUDA_FAILURES = ("CUDA error", "Triton Error [CUDA]")  # cuBLAS and Triton raise a plain RuntimeError
 # A decoder with no history opens with a tick (-38 dBFS in the published one), even when its first frame is silence.
@@ -120,6 +121,9 @@ class PersonaPlex(PagedModel[PersonaPlexStream]):
         if self.info.takes_clips:
             importlib.import_module("pyloudnorm")  # and SciPy with it, which takes a second
 
+    def persona_frames(self, persona: Persona) -> int:
+        return len(persona.frames)
+
     def open(self, persona: Persona, options: SessionOptions, slot: int) -> PersonaPlexStream:
         self.info.require_adapter(options.lora)
         adapter = 1 + self.info.adapters.index(options.lora) if options.lora else 0
@@ -130,31 +134,54 @@ class PersonaPlex(PagedModel[PersonaPlexStream]):
 
     @torch.inference_mode()
     def start_step(self, rows: Sequence[Row[PersonaPlexStream]]) -> Callable[[], list[Output | Exception]]:
-        # With no persona there is no frame before the first input, so such a call opens with silence.
-        live = [row for row in rows if row.pcm is not None or not row.stream.tape.at_first_frame]
+        live = _with_frames(rows)
         size = self.fixed_batch or max(1, len(live))
         with self.on_device():
             waits = [self._launch(live[start : start + size], size) for start in range(0, len(live), size)]
+        return lambda: _outputs(rows, live, [result for wait in waits for result in wait()[:size]])
+
+    @torch.inference_mode()
+    def start_piggybacked_step(
+        self,
+        rows: Sequence[Row[PersonaPlexStream]],
+        room: Piggyback,
+        heard: Sequence[tuple[PersonaPlexStream, Pcm]],
+        spans: Sequence[Span[PersonaPlexStream]],
+    ) -> Callable[[], list[Output | Exception]]:
+        def fill(inputs: HostPiggyback) -> None:
+            fill_heard(inputs, _segments(heard), [pcm for _, pcm in heard])
+            fill_spans(inputs, [(span.table, span.count) for span in spans], self.capacity.context)
+            for start, embeddings in self._embedded(spans):
+                inputs.embedded[start : start + len(embeddings)] = embeddings
+                inputs.tokens[4, start : start + len(embeddings)] = True
+            start = 0
+            for span in spans:
+                own = slice(start, start := start + span.count)
+                inputs.columns[own], inputs.tokens[3, own] = span.stream.tape.read(span.count), span.stream.adapter
+                span.table.length += span.count
+
+        live = _with_frames(rows)
+        with self.on_device():
+            self.runner.stage(room, fill)
+            wait = self._launch(live, max(1, len(live)), room)
 
         def finish() -> list[Output | Exception]:
-            outputs = {}
-            for row, result in zip(live, (result for wait in waits for result in wait()), strict=True):
-                if row.stream.decoded == 0 and level(result[:FRAME_SAMPLES]) < TICK_LEVEL:
-                    result[:FRAME_SAMPLES] = 0
-                outputs[row.stream] = row.stream.finish(row, result)
-            return [outputs.get(row.stream) or Output(SILENT_FRAME.copy()) for row in rows]
+            results = wait()
+            _add_codes(heard, results[-1, : room.heard * CODES].reshape(-1, CODES).astype(np.int64))
+            return _outputs(rows, live, results)
 
         return finish
 
-    def _launch(self, rows: Sequence[Row[PersonaPlexStream]], size: int) -> Callable[[], Pcm]:
+    def _launch(
+        self, rows: Sequence[Row[PersonaPlexStream]], size: int, room: Piggyback | None = None
+    ) -> Callable[[], Pcm]:
         def fill(inputs: HostInputs) -> None:
             for i, row in enumerate(rows):
                 row.stream.fill(inputs, i, row)
             seeds, frames = [row.stream.seed for row in rows], [row.stream.tape.elapsed for row in rows]
             inputs.uniform[:, : len(rows)] = uniforms(seeds, frames)
 
-        wait = self.runner.launch(size, fill)
-        return lambda: wait()[: len(rows)]
+        return self.runner.launch(size, fill, room)
 
     @torch.inference_mode()
     def encode(self, heard: Sequence[tuple[PersonaPlexStream, Pcm]]) -> None:
@@ -166,7 +193,7 @@ class PersonaPlex(PagedModel[PersonaPlexStream]):
     @property
     def most_to_encode(self) -> int:
         """Frames in one pass."""
-        return CHUNK if self.fixed_batch else self.capacity.sessions * MAX_ENCODE_FRAMES
+        return CHUNK if self.fixed_batch else min(self.capacity.sessions * MAX_ENCODE_FRAMES, ENCODE_PASS_FRAMES)
 
     def encode_segments(self, state: CodecState, segments: Sequence[Segment], pcm: Pcm) -> Tokens:
         """The segments' audio, end to end -> [frames, 8]"""
@@ -177,13 +204,8 @@ class PersonaPlex(PagedModel[PersonaPlexStream]):
             return codes
 
     def _encode(self, heard: Sequence[tuple[PersonaPlexStream, Pcm]]) -> None:
-        segments = [Segment(stream.slot, stream.encoded, len(pcm) // FRAME_SAMPLES) for stream, pcm in heard]
-        codes = self.encode_segments(self.memory.encoder, segments, np.concatenate([pcm for _, pcm in heard]))
-        ends = np.cumsum([segment.frames for segment in segments])
-        for (stream, _), own in zip(heard, np.split(codes, ends[:-1]), strict=True):
-            stream.tape.add_user_codes(own)
-            stream.encoded += len(own)
-            stream.decoded = 0  # start the decoder afresh, or the next reply would open with the end of the last one
+        pcm = np.concatenate([pcm for _, pcm in heard])
+        _add_codes(heard, self.encode_segments(self.memory.encoder, _segments(heard), pcm))
 
     @torch.inference_mode()
     def prefill(self, spans: Sequence[Span[PersonaPlexStream]]) -> None:
@@ -220,32 +242,39 @@ class PersonaPlex(PagedModel[PersonaPlexStream]):
         self, spans: Sequence[Span[PersonaPlexStream]]
     ) -> tuple[Tensor, Placement, list[tuple[int, Tensor]], Routing]:
         """Take the spans' frames off their tapes and onto their tables, as the inputs of one pass."""
-        embedded, start = [], 0
-        for span in spans:
-            embeddings, position = span.stream.persona.embeddings, span.table.length
-            if embeddings is not None and position < len(embeddings):
-                embedded.append((start, embeddings[position : position + span.count].to(self.network.device)))
-            start += span.count
+        embedded = list(self._embedded(spans))
         columns = self._upload(np.concatenate([span.stream.tape.read(span.count) for span in spans]))
         place = self.place(spans)
         for span in spans:
             span.table.length += span.count
         return columns, place, embedded, self.route(spans)
 
+    def _embedded(self, spans: Sequence[Span[PersonaPlexStream]]) -> Iterator[tuple[int, Tensor]]:
+        """The columns that voices store already embedded, each run with its first token in the pass."""
+        start = 0
+        for span in spans:
+            embeddings, position = span.stream.persona.embeddings, span.table.length
+            if embeddings is not None and position < len(embeddings):
+                yield start, embeddings[position : position + span.count].to(self.network.device)
+            start += span.count
+
     def place(self, spans: Sequence[Span[PersonaPlexStream]]) -> Placement:
         """Where packed spans go in the cache."""
         arrays = map(self._upload, lay_out([(span.table, span.count) for span in spans]))
         # Even the shortest span takes the prefill kernel: any other would be compiled in the middle of a call.
         longest = max(PAGE, *(span.count for span in spans))
-        return Placement(next(arrays), next(arrays), next(arrays), next(arrays), longest)
+        return Placement(next(arrays), next(arrays), next(arrays), next(arrays), longest, next(arrays))
 
     def route(self, spans: Sequence[Span[PersonaPlexStream]]) -> Routing:
         """Which adapter each token of packed spans takes."""
         adapters = np.repeat([span.stream.adapter for span in spans], [span.count for span in spans])
         return self.network.adapters.route(self._upload(adapters))
 
+    def pinned_pages(self, used: int) -> int:
+        return self.memory.cache.host.ready(used)
+
     def start_moves(self, moves: Sequence[Move]) -> None:
-        # The device is idle here, so the copies have no earlier work to wait for.
+        # All that wrote these pages has been waited for, and the running step touches none of them.
         if self._copy_stream:
             with self.on_device(), torch.cuda.stream(self._copy_stream):
                 self._copy(moves)
@@ -297,3 +326,31 @@ class PersonaPlex(PagedModel[PersonaPlexStream]):
         """The scheduler times what it runs, so queued work must not spill into the next step's time."""
         if self.network.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
+
+
+def _with_frames(rows: Sequence[Row[PersonaPlexStream]]) -> list[Row[PersonaPlexStream]]:
+    """With no persona there is no frame before the first input, so such a call opens with silence and needs no row."""
+    return [row for row in rows if row.pcm is not None or not row.stream.tape.at_first_frame]
+
+
+def _outputs(
+    rows: Sequence[Row[PersonaPlexStream]], stepped: Sequence[Row[PersonaPlexStream]], results: Iterable[Pcm]
+) -> list[Output | Exception]:
+    outputs = {}
+    for row, result in zip(stepped, results, strict=False):  # the rest are padding
+        if row.stream.decoded == 0 and level(result[:FRAME_SAMPLES]) < TICK_LEVEL:
+            result[:FRAME_SAMPLES] = 0
+        outputs[row.stream] = row.stream.finish(row, result)
+    return [outputs.get(row.stream) or Output(SILENT_FRAME.copy()) for row in rows]
+
+
+def _segments(heard: Sequence[tuple[PersonaPlexStream, Pcm]]) -> list[Segment]:
+    return [Segment(stream.slot, stream.encoded, len(pcm) // FRAME_SAMPLES) for stream, pcm in heard]
+
+
+def _add_codes(heard: Sequence[tuple[PersonaPlexStream, Pcm]], codes: Tokens) -> None:
+    for stream, pcm in heard:
+        count = len(pcm) // FRAME_SAMPLES
+        stream.tape.add_user_codes(codes[:count])
+        stream.encoded, codes = stream.encoded + count, codes[count:]
+        stream.decoded = 0  # start the decoder afresh, or the next reply would open with the end of the last one

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from duplex.cache.formats import CacheFormat
 from duplex.cache.store import PageStore
 from duplex.kernels.ops import Kernels
+from duplex.kernels.quantize import Int4Matrix
 from duplex.models.personaplex.attention import Placement
 from duplex.models.personaplex.geometry import Geometry
 from duplex.models.personaplex.linear import Linears
@@ -16,10 +18,14 @@ from duplex.models.personaplex.lm import Depth, Temporal
 from duplex.models.personaplex.lora import BASE, Adapters, Routing
 from duplex.models.personaplex.lora_files import Adapter
 from duplex.models.personaplex.mimi import CodecState, Cursor, Mimi
+from duplex.models.personaplex.packed import RoundCursor
+from duplex.models.personaplex.piggyback import PiggybackInputs, placement
 from duplex.models.personaplex.weights import Weights
 from duplex.prefill.columns import CARD, EPAD, FIRST_WORD, PAD, USER
+from duplex.scheduler.piggyback import SEGMENT_FRAMES
 
-MAX_ENCODE_FRAMES = 16  # the most frames that a stream's codec takes in one pass
+MAX_ENCODE_FRAMES = SEGMENT_FRAMES  # the most frames that a stream's codec takes in one pass
+ENCODE_PASS_FRAMES = 128  # of all streams together. Each takes 3 MB while it is encoded
 ANY_WORD = -2  # if the model picks no word, its likeliest one is forced
 
 T = TypeVar("T")
@@ -32,7 +38,7 @@ class StepInputs(NamedTuple, Generic[T]):
     forced: T  # [batch, 9]: text, then agent codes, to use in place of the sampled ones
     word: T  # [batch], replaces the text if the model picks a word; or ANY_WORD
     slots: T  # [batch], where in the cache this column goes
-    spans: T  # [batch, 5], as `paged_attention` takes them
+    spans: T  # [batch, 6], as `paged_attention` takes them
     tables: T  # [batch, width]: each call's page table
     codec: T  # [4, batch]: encoder slot and frame, decoder slot and frame
     adapter: T  # [batch]: each call's LoRA adapter, or 0
@@ -43,7 +49,8 @@ class StepInputs(NamedTuple, Generic[T]):
 
 
 class StepOutputs(NamedTuple):
-    packed: Tensor  # [batch, 1920 + 9 + 8]: audio, predicted tokens and user codes, for one copy to the host
+    packed: Tensor  # [batch, 1920 + 9 + 8]: audio, predicted tokens and user codes, for one copy to the host.
+    # With a piggyback, one more row has the codes of the frames that it heard.
     logits: list[Tensor]  # text, then each code; left on the device, for checks
 
 
@@ -63,12 +70,13 @@ class Network:
         mimi: Weights,
         weight_bits: int = 16,
         adapters: Mapping[str, Adapter] | None = None,
+        calibrated: Mapping[str, Int4Matrix] | None = None,
     ) -> None:
         self.geometry, self.device, self.dtype = geometry, lm.device, lm.dtype
         self.adapters = Adapters(adapters or {}, lm.dtype, lm.device)
         on_cpu = lm.device.type == "cpu"
         with Linears(weight_bits, on_cpu) as self._linears:
-            self.temporal = Temporal(geometry, lm, self._linears, self.adapters)
+            self.temporal = Temporal(geometry, lm, self._linears, self.adapters, calibrated or {})
             self.depth = Depth(geometry, lm, self._linears, self.adapters)
             self.mimi = Mimi(geometry.mimi, mimi)
 
@@ -80,29 +88,47 @@ class Network:
             self.mimi.state(self.mimi.decoder, sessions + 1, MAX_ENCODE_FRAMES),
         )
 
-    def step(self, ops: Kernels, memory: Memory, inputs: StepInputs[Tensor]) -> StepOutputs:
+    def step(
+        self, ops: Kernels, memory: Memory, inputs: StepInputs[Tensor], others: PiggybackInputs[Tensor] | None = None
+    ) -> StepOutputs:
         """Encode a frame, predict the next column, and decode the frame that it completes."""
         user = self.mimi.encode(ops, inputs.pcm, Cursor(memory.encoder, inputs.codec[0], inputs.codec[1]))[:, 0]
         column = inputs.column.clone()
         column[:, USER.start] = _given_or(inputs.column[:, USER.start], user[:, 0])
 
         with self._linears.running():
-            predicted, logits = self.predict(ops, memory, column, inputs)
+            predicted, logits = self.predict(ops, memory, column, inputs, others)
 
         # Codes 1 to 7 lag by a frame, so a frame is code 0 of the column read and the rest of the one predicted.
         # The initial token, CARD, is in no codebook.
         codes = torch.cat([column[:, 1:2], predicted[:, 2:]], 1).clamp(max=CARD - 1)
         pcm = self.mimi.decode(ops, codes[:, None], Cursor(memory.decoder, inputs.codec[2], inputs.codec[3]))
         poison = logits[-1][:, :1] * 0  # NaN if the row has overflowed, which its sampled tokens would not show
-        return StepOutputs(torch.cat([pcm, predicted.float() + poison, user.float()], 1), logits)
+        packed = torch.cat([pcm, predicted.float() + poison, user.float()], 1)
+        if others:
+            heard = self.mimi.encode(ops, others.pcm, RoundCursor(memory.encoder, others.heard, others.segments))
+            packed = torch.cat([packed, F.pad(heard.view(1, -1).float(), (0, packed.shape[1] - heard.numel()))])
+        return StepOutputs(packed, logits)
 
     def predict(
-        self, ops: Kernels, memory: Memory, column: Tensor, inputs: StepInputs[Tensor]
+        self,
+        ops: Kernels,
+        memory: Memory,
+        column: Tensor,
+        inputs: StepInputs[Tensor],
+        others: PiggybackInputs[Tensor] | None,
     ) -> tuple[Tensor, list[Tensor]]:
         """The language model's part of a step: [batch, 17] -> [batch, 9], and the logits of each."""
-        place = Placement(inputs.spans[:, 2], inputs.slots, inputs.tables, inputs.spans, longest=1)
+        place = Placement(inputs.spans[:, 2], inputs.slots, inputs.tables, inputs.spans, 1, inputs.spans[:, 5])
         lora = self.adapters.route(inputs.adapter)
-        hidden = self.temporal(ops, self.temporal.embed(ops, column, lora), place, memory.cache.layers, lora=lora)
+        if others:
+            adapters, is_embedded = others.tokens[3], others.tokens[4, :, None] > 0
+            routing = self.adapters.route(torch.cat([inputs.adapter, adapters]))
+            x = self.temporal.embed(ops, torch.cat([column, others.columns]), routing)
+            x[len(column) :] = torch.where(is_embedded, others.embedded, x[len(column) :])
+            hidden = self.temporal(ops, x, [place, placement(others)], memory.cache.layers, lora=routing)[: len(column)]
+        else:
+            hidden = self.temporal(ops, self.temporal.embed(ops, column, lora), [place], memory.cache.layers, lora=lora)
 
         logits = [self.temporal.text_logits(ops, hidden, lora)]
         text = ops.sample(logits[0], inputs.temperature[0], inputs.top_k[0], inputs.uniform[0])
@@ -132,7 +158,7 @@ class Network:
         """Fill the cache in one causal pass. `embedded` has (first token, rows) to use in place of embedded columns."""
         inputs = self._embed(ops, columns, embedded, lora)
         with self._linears.running():
-            self.temporal(ops, inputs, place, memory.cache.layers, cache_only=True, lora=lora)
+            self.temporal(ops, inputs, [place], memory.cache.layers, cache_only=True, lora=lora)
 
     def teacher_force(
         self,
@@ -156,7 +182,7 @@ class Network:
 
         inputs = self._embed(ops, columns, embedded, lora)
         with self._linears.running():
-            hidden = self.temporal(ops, inputs, place, memory.cache.layers, lora=lora)
+            hidden = self.temporal(ops, inputs, [place], memory.cache.layers, lora=lora)
             text = force(0, self.temporal.text_logits(ops, hidden, lora))
             self.depth(ops, hidden, text, lambda step, logits: force(1 + step, logits), lora)
         return log_probabilities

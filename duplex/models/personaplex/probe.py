@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -10,18 +9,21 @@ import torch
 from torch import Tensor
 
 from duplex.cache.formats import Float
-from duplex.cache.pages import PAGE, PageTable, pages_for, window_pages
+from duplex.cache.pages import PAGE, PageTable, pages_for
 from duplex.frames import FRAME_SAMPLES
 from duplex.kernels.ops import Kernels
 from duplex.models.base import Directive, Output, Row, Span
 from duplex.models.personaplex.model import CHUNK, PersonaPlex
-from duplex.models.personaplex.runner import HostInputs, NewCapture, Runner
+from duplex.models.personaplex.piggyback import fill_heard, fill_spans
+from duplex.models.personaplex.runner import HostInputs, HostPiggyback, NewCapture, Runner
 from duplex.models.personaplex.seeded import seeded_voice
 from duplex.models.personaplex.stream import PersonaPlexStream
 from duplex.options import SessionOptions
+from duplex.prefill.columns import USER
 from duplex.prefill.persona import Persona, voice_from_codes
-from duplex.scheduler.costs import Cost, Costs
+from duplex.scheduler.costs import Piggyback
 from duplex.scheduler.job import Move
+from duplex.scheduler.measure import quickest
 
 TRIAL_CALLS = 17  # so that a large batch's graph is replayed, with padding
 TIMED_BATCH = 32  # on a GPU
@@ -84,74 +86,80 @@ def largest_error(got: list[Tensor], wanted: list[Tensor]) -> float:
     return float(errors.nan_to_num(torch.inf, torch.inf).max())
 
 
-def step_seconds(model: PersonaPlex, new_capture: NewCapture, ops: Kernels) -> float:
-    """The time of a captured step at a full window: the geometric mean of that for one call and for a batch.
+def piggyback_trial(model: PersonaPlex, room: Piggyback | None) -> list[Tensor]:
+    """One call steps while another hears some frames and prefills others: inside that step, or with None after it.
 
-    The calls read whatever the cache holds, and write only to the scratch page.
+    Returns the first's logits, what the second's codes stand for, and the logits that it then gets.
     """
+    frames = min(PAGE, model.capacity.context // 2) - 3  # so that there is padding
+    speaker, listener = (ProbeCall(model, slot, 2 * slot - 1, frames, 4) for slot in (1, 2))
+    heard = [(listener.stream, np.concatenate([listener.row().pcm for _ in range(3)]))]
+    model.prefill([speaker.span()])
+    if room:
+        model.start_piggybacked_step([speaker.row()], room, heard, [listener.span()])()
+    else:
+        model.step([speaker.row()])
+        model.prefill([listener.span()])
+        model.encode(heard)
+    results = [model.runner.logits[0][:1].float().cpu()]
+    codes = torch.as_tensor(listener.stream.tape.recent[None, :, USER], device=model.network.device)
+    model.prefill([listener.span()])
+    model.step([listener.row()])
+    return [*results, model.network.mimi.quantizer.decode(codes).cpu(), model.runner.logits[0][:1].float().cpu()]
+
+
+def step_seconds(model: PersonaPlex, new_capture: NewCapture, ops: Kernels) -> float:
+    """The time of a captured step at a full window: the geometric mean of that for one call and for a batch."""
     capacity = model.capacity
     sizes = {1, min(TIMED_BATCH, capacity.sessions, capacity.pages // capacity.window)}
     runner = Runner(model.network, model.memory, ops, new_capture(), list(sizes))
 
-    def fill(inputs: HostInputs) -> None:
-        inputs.tables[:] = 1 + np.arange(inputs.tables.size).reshape(inputs.tables.shape)
-        inputs.spans[:, 2] = capacity.context - 1
+    def step(rows: int) -> None:
+        runner.launch(rows, partial(_age, rows=slice(rows), pages=capacity.context // PAGE))()
 
-    return statistics.geometric_mean(_seconds(partial(runner.run, rows, fill)) for rows in sizes)
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    """The quickest of a few runs; the first may compile or allocate."""
-    times: list[float] = []
-    while len(times) < 2 or (len(times) < 4 and sum(times) < 0.2):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return statistics.geometric_mean(quickest(partial(step, rows), time.perf_counter) for rows in sizes)
 
 
-def _fit(work: Callable[[int], object], most: int) -> Cost:
-    """The line through the times for one unit of work and for `most`."""
-    one = _seconds(lambda: work(1))
-    if most == 1:
-        return Cost(0, one)
-    per_unit = max((_seconds(lambda: work(most)) - one) / (most - 1), one / 1000)
-    return Cost(max(0, one - per_unit), per_unit)
+def _age(inputs: HostInputs, rows: slice, pages: int) -> None:
+    """The rows read pages of their own, whatever those hold, and write only to the scratch page."""
+    tables = inputs.tables[rows, :pages]
+    tables[:] = 1 + np.arange(tables.size).reshape(tables.shape)
+    inputs.spans[rows, 2] = max(0, pages * PAGE - 1)
 
 
-def measure_costs(model: PersonaPlex) -> Costs:
-    """Time each kind of work on the scratch page."""
-    on_gpu = model.network.device.type == "cuda"
+class ProbeWork:
+    """A `Workload`, on the scratch page."""
 
-    def probe(frames: int) -> ProbeCall:
-        return ProbeCall(model, 0, 0, frames)
+    def __init__(self, model: PersonaPlex) -> None:
+        self._model, runner = model, model.runner
+        self.asynchronous = model.network.device.type == "cuda"
+        self.batch_sizes, self.piggybacks = runner.sizes, runner.piggybacks
+        self.chunk = CHUNK if model.fixed_batch else 1
 
-    def prefill(frames: int) -> None:
-        model.prefill([probe(frames).span()])
+    def step(self, rows: int, pages: int = 0, piggyback: Piggyback | None = None) -> None:
+        model, size = self._model, self._model.fixed_batch or rows
 
-    def encode(frames: int) -> None:
-        model.encode([(probe(1).stream, np.zeros(frames * FRAME_SAMPLES, np.float32))])
+        def fill(inputs: HostInputs) -> None:
+            """A step is priced with an adapter on every row, since admission does not know which calls will come."""
+            _age(inputs, slice(min(rows, size)), pages)
+            if count := len(model.info.adapters):
+                inputs.adapter[:] = 1 + np.arange(len(inputs.adapter)) % count
 
-    def move(pages: int) -> None:
-        model.start_moves([Move(0, 1, to_host=i % 2 == 0) for i in range(pages)])
-        model.finish_moves()
+        def pad(inputs: HostPiggyback) -> None:
+            fill_spans(inputs, [], model.capacity.context)
+            fill_heard(inputs, [], [])
 
-    def take_adapters(inputs: HostInputs) -> None:
-        """A step is priced with an adapter on every row, since admission does not know which calls will come."""
-        if count := len(model.info.adapters):
-            inputs.adapter[:] = 1 + np.arange(len(inputs.adapter)) % count
-
-    def run(rows: int) -> None:
-        size = model.fixed_batch or rows
+        if piggyback:
+            model.runner.stage(piggyback, pad)
         for _ in range(0, rows, size):
-            model.runner.run(size, take_adapters)
+            model.runner.launch(size, fill, piggyback)()
 
-    def by_frames(work: Callable[[int], object], most: int) -> Cost:
-        return Cost(0, _seconds(lambda: work(CHUNK)) / CHUNK, chunk=CHUNK) if model.fixed_batch else _fit(work, most)
+    def encode(self, frames: int) -> None:
+        self._model.encode([(ProbeCall(self._model, 0, 0, 1).stream, np.zeros(frames * FRAME_SAMPLES, np.float32))])
 
-    step = _fit(run, min(model.capacity.sessions, TIMED_BATCH if on_gpu else 4))
-    longest = min(256 if on_gpu else 32, (window_pages(model.capacity.context) - 4) * PAGE)
-    moves = _fit(move, 8) if model.capacity.host_pages else Cost(0, 0)
-    # A step's fixed cost is reading the weights, which prices the pages that it reads too.
-    page_s = (step.seconds(1) if model.fixed_batch else step.fixed) * model.page_bytes / model.step_bytes
-    return Costs(step, by_frames(encode, 8), by_frames(prefill, longest), moves, page_s / step.per_unit, on_gpu)
+    def prefill(self, frames: int) -> None:
+        self._model.prefill([ProbeCall(self._model, 0, 0, frames).span()])
+
+    def move(self, pages: int) -> None:
+        self._model.start_moves([Move(0, 1, to_host=i % 2 == 0) for i in range(pages)])
+        self._model.finish_moves()

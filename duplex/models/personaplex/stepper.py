@@ -39,7 +39,7 @@ class Stepper:
         slot = min(self._slots)
         self._slots.remove(slot)
         stream = self.model.open(persona, SessionOptions(**options).resolved("duplex"), slot)
-        table = PageTable(self.model.capacity.context, stream.pinned)
+        table = PageTable(stream.context, stream.pinned)
         return SteppedCall(stream, Job(stream, table, slot, True, False, Phase.SPEAKING, due=0))
 
     def close(self, *calls: SteppedCall) -> None:
@@ -49,9 +49,9 @@ class Stepper:
 
     def next_span(self, call: SteppedCall, most: int = MAX_UNITS) -> Span[PersonaPlexStream]:
         """As many of the call's unread frames as can go in one pass, with their pages in place."""
-        self.residency.share_prefix(call.job, self.model.capacity.window)
+        self.residency.share_prefix(call.job, call.job.window)
         self.residency.slide(call.job)
-        count = min(most, call.stream.to_prefill, call.job.table.room(self.model.capacity.window))
+        count = min(most, call.stream.to_prefill, call.job.table.room(call.job.window))
         self.residency.grow(call.job, count)
         return Span(call.stream, call.job.table, count)
 

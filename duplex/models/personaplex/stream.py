@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from duplex.cache.pages import PAGE
+from duplex.cache.pages import PAGE, context_within
 from duplex.events import Codes, ErrorEvent
 from duplex.frames import FRAME_SAMPLES, SILENT_FRAME, Tokens, level
 from duplex.models.base import Directive, Output, Row, Stream
@@ -58,9 +58,9 @@ class PersonaPlexStream(Stream):
         self.seed = secrets.randbits(64) if options.seed is None else options.seed
         hold = options.mode == "turn"
         self._takes_turns = hold
-        self._context, self._pin = geometry.temporal.context, pin
-        self.tape = Tape(persona, initial_frame(geometry.text_card), self._context, hold)
+        self._most_context, self._window_s, self._pin = geometry.temporal.context, options.window_s, pin
         self._adopt(persona)
+        self.tape = Tape(persona, initial_frame(geometry.text_card), self.context, self._most_context, hold)
 
         self._tokenizer, self._joiner, self._script = tokenizer, PieceJoiner(), ForcedText(tokenizer, options)
         self._options = options
@@ -75,11 +75,11 @@ class PersonaPlexStream(Stream):
         )
 
     def _adopt(self, persona: Persona) -> None:
-        self.persona = persona
+        self.persona, self.context = persona, context_within(self._most_context, len(persona.frames), self._window_s)
         self.pinned = len(persona.frames) if self._pin else 0
         # Later pages may slide away in the middle of a prefill.
         self.prefix_keys: Sequence[bytes] = keys_for_adapter(
-            persona.prefix_keys[: self._context // PAGE - 1], self.adapter
+            persona.prefix_keys[: self.context // PAGE - 1], self.adapter
         )
 
     @property
@@ -113,16 +113,19 @@ class PersonaPlexStream(Stream):
             self.decoded = 0
 
     def restart(self, persona: Persona, forget: int) -> None:
-        self.tape.restart(persona, forget)
+        self._adopt(persona)
+        self.tape.restart(persona, self.context, forget)
         if forget:  # the encoder cannot be wound back, and would carry those frames into the next codes
             self.encoded = 0
-        self._adopt(persona)
+
+    def rewind(self) -> None:
+        self.tape.restart(self.persona, self.context)
 
     def fill(self, inputs: HostInputs, i: int, row: "Row[PersonaPlexStream]") -> None:
         table = row.table
         inputs.column[i] = self.tape.column()
         inputs.slots[i] = table.pages[table.length // PAGE - table.skipped] * PAGE + table.length % PAGE
-        inputs.spans[i, 2:] = table.length, table.pinned, table.skipped
+        inputs.spans[i, 2:] = table.length, table.pinned, table.skipped, table.context
         inputs.tables[i, : len(table.pages)] = table.pages
         inputs.adapter[i] = self.adapter
         inputs.temperature[:, i], inputs.top_k[:, i] = self._temperature, self._top_k

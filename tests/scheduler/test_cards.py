@@ -1,0 +1,61 @@
+"""The promise, on simulated cards: as many calls as admission takes are served on time."""
+
+import math
+
+import pytest
+
+from benchmarks.cards import CARDS
+from benchmarks.simulate import Simulation
+from duplex.cache.pages import PAGE
+
+FRAMES = 1000  # at least, for each seed
+SEEDS = 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "minutes"), [("duplex", math.inf), ("turn", math.inf), ("turn", 2)])
+@pytest.mark.parametrize("card", list(CARDS)[:7])
+def test_under_one_frame_in_a_thousand_is_late(card, mode, minutes):
+    late = frames = 0
+    for seed in range(SEEDS):
+        simulation, wanted = Simulation(card, mode, minutes, seed).fill(), frames + FRAMES
+        while frames < wanted:
+            result = simulation.talk(10)
+            late, frames = late + result.late, frames + result.frames
+    assert late < 0.001 * frames
+
+
+def test_calls_that_come_and_go_make_no_frame_late_on_a_card_with_no_slack():
+    result = Simulation("L40S", "duplex", minutes=0.2).fill().talk(60)
+    assert result.calls > 5 and result.late == 0
+
+
+def test_a_card_that_turns_out_slower_than_start_up_found_stops_admitting():
+    simulation = Simulation("L40S", "duplex", most=3).fill()
+    simulation.most, simulation.model.slowdown = math.inf, 1.3
+    simulation.rig.run(3)
+    assert simulation.talk(10).calls == 3
+    simulation.model.slowdown = 1
+    simulation.rig.run(3)
+    assert simulation.talk(10).calls > 5
+
+
+def test_no_step_waits_for_memory_to_be_pinned(monkeypatch):
+    monkeypatch.setattr("benchmarks.cards.PINNED_AHEAD", 2**27)
+    monkeypatch.setattr("benchmarks.cards.PIN_BYTES_PER_S", 2e8)
+    simulation = Simulation("RTX 4090", "turn").fill()
+    simulation.talk(30)
+    assert simulation.core.stats.moved_pages > 100 and simulation.rig.late_frames == 0
+
+
+def test_a_reply_holds_pages_for_a_usual_one_and_gets_more_if_it_runs_long():
+    simulation, ahead = Simulation("L40S", "turn", most=4), []
+    simulation.model.next_reply = lambda stream: "word " * 150
+    for _ in range(4):
+        simulation.ring()
+    jobs = simulation.core.scheduler.jobs
+    simulation.rig.after_pass = lambda: ahead.extend(
+        job.table.room(job.reserved) for job in jobs if job.reserved and job.caught_up
+    )
+    result = simulation.talk(60)
+    assert result.frames > 1500 and result.late == 0 and min(ahead) > 0 and max(ahead) <= 64 + 2 * PAGE
