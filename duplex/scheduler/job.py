@@ -1,11 +1,12 @@
 """What the scheduler knows about a call, and what it hands back."""
 
 import enum
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from duplex.cache.pages import PageTable, pages_for, window_pages
+from duplex.cache.pages import PAGE, PageTable, pages_for, window_pages
 from duplex.scheduler.costs import Piggyback
 
 REPLY_FRAMES = 64  # that a reply has pages for in advance. A usual one takes about 50
@@ -115,8 +116,14 @@ class Job:
         return self.pages_after(min(REPLY_FRAMES, self.demand.reply_frames or REPLY_FRAMES) if speaks else 0)
 
     @property
+    def reserved_frames(self) -> float:
+        """How many more frames its reserved pages have room for. A whole window slides, and so never runs out."""
+        table, reserved = self.table, self.reserved or 0
+        return math.inf if reserved >= window_pages(table.context) else (reserved + table.skipped) * PAGE - table.length
+
+    @property
     def caught_up(self) -> bool:
-        return not (self.parked or self.demand.to_encode or self.to_prefill)
+        return not (self.parked or self.demand.to_encode or (self.backlog and self.backlog.to_prefill))
 
     @property
     def can_step(self) -> bool:

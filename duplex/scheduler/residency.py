@@ -29,7 +29,8 @@ class Residency:
         self.host_copies: dict[tuple[Job, int], int] = {}
 
     def unclaimed(self) -> int:
-        return self.pool.size - sum(job.claim for job in self.jobs)
+        """Each `claim` is spelt out, since this runs for every call in every step."""
+        return self.pool.size - sum([max(job.reserved or 0, len(job.table.pages) - job.parked) for job in self.jobs])
 
     @property
     def host_is_full(self) -> bool:

@@ -31,13 +31,19 @@ class Scheduler:
         self._waiting: list[Job] = []  # for background work
         self._speakers: set[Job] = set()  # real-time `turn` calls whose replies have been given a row
         self._background = Background(self.residency, costs)
-        self._census: Census | None = None  # as of the last call to come or go, which is close enough for pricing rows
+        self._census: Census | None = None
         self._now, self._overloaded_until = 0.0, -math.inf
 
     def load(self) -> Load:
         """Reads a copy, so any thread may ask."""
         census = Census.of(list(self.jobs), self.capacity)
         return Load(self.capacity, self.costs, census, self._now < self._overloaded_until)
+
+    @property
+    def census(self) -> Census:
+        """As of the last call to come or go, which is close enough for planning."""
+        self._census = self._census or Census.of(self.jobs, self.capacity)
+        return self._census
 
     @property
     def has_speakers(self) -> bool:
@@ -98,13 +104,14 @@ class Scheduler:
         for job, demand in demands.items():
             self._update(job, demand, now)
             self._ready.pop(job, None) if demand.step_due is None else self._ready.update({job: demand.step_due})
-            if job.reserved is not None and len(job.table.pages) + job.table.missing(1) > job.reserved:
+            if job.reserved is not None and job.reserved_frames < 1:
                 job.reserved = None  # its reply has outrun its pages, and must wait for more
         self._waiting = [job for job in dict.fromkeys([*self._waiting, *demands]) if self._still_waits(job, now)]
 
         plan = Plan(self._choose_rows(now))
         for job in plan.steps:
-            self.residency.grow(job, 1)
+            if job.table.length % PAGE == 0:  # the page before is full
+                self.residency.grow(job, 1)
             job.next_frame = self._ready.pop(job)
         if any(self._is_held_up(job) and now > job.due + PATIENCE_S for job in self._ready):
             self._overloaded_until = now + RETRY_AFTER_S
@@ -135,7 +142,7 @@ class Scheduler:
         """Admission expects only some calls to speak at once. Beyond what a frame has time for, replies queue."""
         # A call that has stopped sending frames, as when its caller is away, must not keep others waiting.
         self._speakers = {job for job in self._speakers if job in self._ready or now < job.next_frame + PATIENCE_S}
-        census = self._census = self._census or Census.of(self.jobs, self.capacity)
+        census = self.census
         replies, pages = len(self._speakers), sum(job.claim for job in self._speakers)
         for job in sorted(queued, key=lambda job: job.due):
             replies, pages = replies + 1, pages + job.claim
@@ -179,7 +186,9 @@ class Scheduler:
         if piggybacks and plan.steps:
             due = min((job.next_frame for job in plan.steps if job.realtime), default=math.inf)
             own = due - MARGIN_S - now - stepping - self.costs.handling_seconds(len(plan.steps))
-            fill_piggyback(plan, self._waiting, self.residency, self.costs, slack := min(slack, own))
+            fill_piggyback(
+                plan, self._waiting, self.residency, self.costs, slack := min(slack, own), self.census.listening / 2
+            )
             longer = self.costs.step.seconds(self.step_units(plan))
             slack, stepping = slack - (longer - stepping), longer
         hidden = max(0, stepping - self.costs.handling_seconds(len(plan.steps))) if self.costs.asynchronous else 0

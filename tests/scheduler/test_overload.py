@@ -64,7 +64,7 @@ def test_when_every_call_speaks_at_once_replies_start_late_and_none_runs_dry(
     for i, caller in enumerate(callers):
         caller.send(silence(17 * sends_audio), at=1 + 0.003 * i).command(Respond(), at=2 + 0.01 * i)
     rig.run(2)
-    assert 0 < rig.worker.snapshot().core.queued_replies <= len(callers) / 2
+    assert 0 < rig.worker.core.snapshot().queued_replies <= len(callers) / 2
     assert rig.worker.core.scheduler.load().overloaded is False  # not for a moment's wait
     rig.run(1)
     assert rig.worker.core.scheduler.load().overloaded

@@ -30,7 +30,7 @@ def step_through(stepper, call, frames, steer=lambda output: Directive.FREE):
     tokens, pcm, logits = [], [], []
     for index, frame in enumerate(frames):
         (output,) = stepper.step([call], [frame], steer(index))
-        tokens.append(call.stream.tape._previous[:9])
+        tokens.append(call.stream.tape.previous[:9])
         pcm.append(output.pcm)
         logits.append([each[0].float().cpu().numpy().copy() for each in stepper.model.runner.logits])
     return Run(np.array(tokens), np.concatenate(pcm), logits)
