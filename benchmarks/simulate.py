@@ -31,7 +31,7 @@ LOUD = np.roll(HUM, 17)
 class Host(NamedTuple):
     """CPU time, as `benchmarks.host` and `benchmarks.core` measure it."""
 
-    frame_s: float = 700e-6  # a front end's, for a frame that is stepped
+    frame_s: float = 750e-6  # a front end's, for a frame that is stepped
     duplex_row_s: float = 150e-6  # the core's
     turn_row_s: float = 235e-6  # which includes the listeners' frames
     front_ends: int = 6  # 0 for one process, as in a script
@@ -71,8 +71,8 @@ class Model(SimulatedCard):
 class Talker(Caller):
     """Speaks for 2 to 6 s, with pauses; waits for the answer; thinks for 1 to 3 s. One answer in ten is cut off."""
 
-    def start(self, simulation, hangs_up_at):
-        self.simulation, self.rng, self._hangs_up_at = simulation, simulation.rng, hangs_up_at
+    def start(self, hangs_up_at):
+        simulation, self.rng, self._hangs_up_at = self.simulation, self.simulation.rng, hangs_up_at
         self._script, self._answering, self._asked_at = self._conversation(), False, None
         self._tick(max(self.rig.now, simulation.rig.now) + self.rng.uniform(0, FRAME_S))
 
@@ -134,7 +134,7 @@ class Simulation:
     def _seconds(self):
         return self.rng.expovariate(1 / (60 * self.minutes)) if self.minutes < math.inf else math.inf
 
-    def ring(self, age_s=0):
+    def ring(self, age_s=0, talks=True):
         """Returns whether the caller was taken."""
         assert all(each.error.code == "server_full" for each in self.talkers if each.error)
         self.talkers = [each for each in self.talkers if not each.closed]
@@ -143,21 +143,23 @@ class Simulation:
         options = {"mode": self._mode, "silence_ms": SILENCE_MS, "prompt": prompt, "metadata": {"age": int(frames)}}
         if len(self.talkers) >= self.most or (talker := self.rig.ring(Talker, **options)) is None:
             return False
-        talker.start(self, self.rig.now + self._seconds())
+        talker.simulation = self
+        if talks:
+            talker.start(self.rig.now + self._seconds())
         self.talkers.append(talker)
         return True
 
     def fill(self):
-        refusals = 0
-        while refusals < 20:
-            refusals = 0 if self.ring(self._seconds()) else refusals + 1
-            self.rig.run(RING_S if refusals else 0.05)
-            while sum(not (each.mailbox.ready or each.closed) for each in self.talkers) > 2:
-                self.rig.run(0.05)
-        self.talk(SETTLE_S)
+        """The first callers wait until all of their pasts have been prefilled, which real calls have no need of."""
+        while self.ring(self._seconds(), talks=False):
+            while not (self.talkers[-1].mailbox.ready or self.talkers[-1].closed):
+                self.rig.run(0.02)
+        for talker in self.talkers:
+            talker.start(self.rig.now + self._seconds())
+        self.talk(SETTLE_S, aged=True)
         return self
 
-    def talk(self, seconds):
+    def talk(self, seconds, aged=False):
         def counts():
             stats = self.core.stats
             return stats.frames, self.rig.late_frames, stats.moved_pages, self.core.scheduler.residency.drops
@@ -165,10 +167,11 @@ class Simulation:
         before, calls, self.delays_ms = counts(), [], []
         for _ in range(round(seconds / RING_S)):
             for _ in range(4):
-                if not self.ring():
+                grows = aged and sum(not each.closed for each in self.talkers) >= max(calls, default=0)
+                if not self.ring(self._seconds() if grows or self.minutes == math.inf else 0):
                     break
             self.rig.run(RING_S)
-            calls.append(len(self.talkers))
+            calls.append(sum(each.mailbox.ready and not each.closed for each in self.talkers))
         frames, late, parked, drops = (now - then for now, then in zip(counts(), before, strict=True))
         return Result(np.mean(calls), frames, late, self.delays_ms, parked, drops)
 

@@ -148,7 +148,7 @@ class CoreService:
     # On another thread
 
     async def _attend(self) -> None:
-        await answer_questions(self._address, self._answer)
+        self._questions = await answer_questions(self._address, self._answer)
         limit_s = stuck_after_s(self._model)
         while time.monotonic() - self._busy_since < limit_s:
             await asyncio.sleep(limit_s / 30)

@@ -17,6 +17,7 @@ from duplex.errors import DuplexError
 from duplex.models.base import Model, Scorer, Scores
 from duplex.runtime.call import Arrival
 from duplex.runtime.cores import RemoteCores
+from duplex.runtime.host import busy_seconds
 from duplex.runtime.vad import SpeechDetector
 from duplex.runtime.worker import Worker
 from duplex.scheduler.costs import FADE_S
@@ -27,10 +28,11 @@ log = logging.getLogger("duplex")
 
 
 class Runner(ABC):
-    def __init__(self, model: Model[Any] | RemoteCores, detector: SpeechDetector) -> None:
-        clocks = time.monotonic, time.process_time
-        cores = partial(Core, model, *clocks) if isinstance(model, Model) else lambda send: model
-        self.worker = Worker(model.info, cores, detector, *clocks)
+    def __init__(self, model: Model[Any] | RemoteCores, detector: SpeechDetector, chats: bool) -> None:
+        cores = (
+            partial(Core, model, time.monotonic, time.process_time) if isinstance(model, Model) else lambda send: model
+        )
+        self.worker = Worker(model.info, cores, detector, time.monotonic, busy_seconds, chats)
         self.failure: DuplexError | None = None  # set once the worker has stopped, for whatever reason
 
     async def start(self) -> None:  # noqa: B027
@@ -67,8 +69,8 @@ class Runner(ABC):
 class ThreadRunner(Runner):
     """For a core that is in this process, beside an app that may block its event loop. It has a watchdog."""
 
-    def __init__(self, model: Model[Any], detector: SpeechDetector) -> None:
-        super().__init__(model, detector)
+    def __init__(self, model: Model[Any], detector: SpeechDetector, chats: bool) -> None:
+        super().__init__(model, detector, chats)
         assert isinstance(self.worker.core, Core)
         self._scoring = self.worker.core.scoring
         self._busy_since = math.inf  # when the running pass began

@@ -76,8 +76,10 @@ class Runtime:
             except BaseException:
                 model.close()
                 raise
-            runner = ThreadRunner(model, detector) if isinstance(model, Model) and not self.supervisor else None
-            self._loaded = Parts(model, runner or LoopRunner(model, detector), backends)
+            if isinstance(model, Model) and not self.supervisor:
+                self._loaded = Parts(model, ThreadRunner(model, detector, bool(backends.chat)), backends)
+            else:
+                self._loaded = Parts(model, LoopRunner(model, detector, bool(backends.chat)), backends)
         return self.info
 
     async def start(self) -> None:

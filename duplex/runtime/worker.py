@@ -22,18 +22,24 @@ from duplex.turns.table import State
 DETECT_ROUNDS = 16  # frames of one call that a pass detects speech in, so that a burst cannot hold up the others
 NEARLY_FULL = 0.99
 # A pass visits every call, so with many calls and a quick model, frames gather for a moment and share one.
-GATHER_S_PER_CALL, MAX_GATHER_S = 80e-6, 0.008
+GATHER_SHARE, MAX_GATHER_S = 0.15, 0.008  # the share is of the host's time for a frame of every call
 
 
 class Worker:
     """Has no thread of its own: a `Runner` runs its passes, and tests and the simulator give it a virtual clock."""
 
     def __init__(
-        self, info: ModelInfo, cores: Callable[[Send], Cores], detector: SpeechDetector, clock: Clock, cpu: Clock
+        self,
+        info: ModelInfo,
+        cores: Callable[[Send], Cores],
+        detector: SpeechDetector,
+        clock: Clock,
+        busy: Clock,
+        chats: bool = False,
     ) -> None:
         """`cores` is given the function that takes their reports."""
         self.core = cores(self.take_reports)
-        self.host = HostLoad(lambda: cpu() - self.core.model_cpu_seconds)
+        self.host = HostLoad(lambda: busy() - self.core.model_cpu_seconds, chats)
         self.calls: dict[str, Call] = {}
         self.arrivals: deque[Arrival] = deque()  # any thread may append
         self.stats = CallStats()
@@ -60,7 +66,9 @@ class Worker:
 
     def gather_until(self, started: float) -> float:
         """When the pass after the one that `started` may begin, however soon there is input."""
-        return min(started + min(GATHER_S_PER_CALL * len(self.calls), MAX_GATHER_S), self.core.can_wait_until)
+        return min(
+            started + min(GATHER_SHARE * self.host.seconds * len(self.calls), MAX_GATHER_S), self.core.can_wait_until
+        )
 
     def wake_at(self) -> float:
         return min(self._clock() + FRAME_S, self.core.wake_at, *(call.wake_at for call in self.calls.values()))

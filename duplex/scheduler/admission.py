@@ -22,6 +22,7 @@ USUAL_LENGTH = (
     0.4  # of a window: the average among calls of two minutes. Calls that are shorter on average are priced at it
 )
 USUAL_PERSONA = 250  # frames, for where a call's own is not known yet
+COPIES_A_TURN = 3  # of a parked page: it comes back, another makes way, and some pauses were not the turn's end
 TURN_S = 10.0  # from one of a call's replies to the next
 RETRY_AFTER_S = 5.0
 
@@ -166,7 +167,7 @@ class Load(NamedTuple):
         if seconds > FRAME_LIMIT_S:
             return f"with one more call a frame could take {seconds * 1000:.0f} ms of its 80"
         parked = max(0, duplex.pages + turn.pages - capacity.pages)
-        if self.costs.move.seconds(2 * parked) > TURN_S / 2:  # in each turn they come back, and others make way
+        if self.costs.move.seconds(COPIES_A_TURN * parked) > TURN_S / 2:
             return "its parked calls could not be brought back in time"
         return None
 

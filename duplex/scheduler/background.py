@@ -198,8 +198,8 @@ class Background:
             for other in self._jobs
             if other.resident and other.reserved is None and other not in busy and _may_park(job, other)
         ]
-        # Among calls in one phase, whichever entered it last is likely to be needed last.
-        for victim in sorted(victims, key=lambda other: (PARKING_ORDER.index(other.phase), -other.due)):
+        # Among calls in one phase, whichever began its turn last is likely to be needed last.
+        for victim in sorted(victims, key=lambda other: (PARKING_ORDER.index(other.phase), -other.since)):
             resident, copies = victim.resident, self._grant(self._move, residency.copies_to_park(victim, count))
             plan.moves += residency.park(victim, count, copies)
             self.displaced.append(victim)

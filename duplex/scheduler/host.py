@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-SAMPLE_FRAMES, SAMPLE_S = 2000, 4.0  # which takes 40 live calls. With fewer, a frame has no batch to share its costs
+SAMPLE_FRAMES, SAMPLE_S = 1200, 4.0  # which takes 24 live calls. With fewer, a frame has no batch to share its costs
+RISE, FALL = 0.5, 0.1  # of the way to each sample. Calls that have just begun cost less than they will
 
 
 class CpuPerFrame:
@@ -20,7 +21,9 @@ class CpuPerFrame:
         self._sample = _, cpu, _ = now, self._cpu_seconds(), frames
         if now - began <= SAMPLE_S:
             measured = (cpu - cpu_before) / (frames - frames_before)
-            self.seconds += 0.5 * (min(measured, 2 * self.seconds) - self.seconds)
+            self.seconds += (RISE if measured > self.seconds else FALL) * (
+                min(measured, 2 * self.seconds) - self.seconds
+            )
         else:  # a high figure would keep away the calls that could correct it
             faded = self._assumed_s + 0.5 ** ((now - began) / SAMPLE_S) * (self.seconds - self._assumed_s)
             self.seconds = min(self.seconds, faded)

@@ -74,6 +74,7 @@ class Job:
     phase: Phase  # as demanded, except that a long pause falls back to LISTENING
     due: float  # when its background work should be done
     demand: Demand = Demand(Phase.CONNECTING)  # noqa: RUF009
+    since: float = 0.0  # when its turn, or the wait between two, began
     next_frame: float = 0.0  # when the frame after the last one stepped should arrive
     flush: bool = False  # encode its audio now, without waiting for a full span
     reserved: int | None = None  # pages promised while it speaks, once they have been found. A long reply needs more

@@ -35,7 +35,7 @@ def fill_piggyback(
     wanted = costs.piggyback_for(max(sum(count for _, count in work) for work in (encodes, prefills)))
     least = costs.piggyback_for(priced)
     assert wanted and least
-    size = min(wanted, max([least, *(each for each in costs.piggybacks if costs.rows_seconds(each.rows) <= slack / 2)]))
+    size = min(wanted, max([least, *(each for each in costs.piggybacks if costs.rows_seconds(each.rows) <= slack)]))
     plan.piggyback, plan.encodes = size, _first(encodes, size.heard)
     slack -= costs.rows_seconds(size.rows)
     for job, count in _first(prefills[: size.spans], size.frames):

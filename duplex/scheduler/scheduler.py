@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from duplex.cache.pages import PAGE, PageTable
-from duplex.scheduler.admission import RETRY_AFTER_S, Census, Load, frame_seconds
+from duplex.scheduler.admission import RETRY_AFTER_S, Census, Load, frame_seconds, spans_for
 from duplex.scheduler.background import Background, needs_background
 from duplex.scheduler.costs import FRAME_LIMIT_S, MARGIN_S, Costs
 from duplex.scheduler.job import Backlog, Capacity, Demand, Job, Phase, Plan
@@ -95,6 +95,8 @@ class Scheduler:
             return
         keeps_place = job.phase is Phase.EXPECTING and demand.phase is Phase.SPEAKING
         job.due = min(job.due, now) if keeps_place else now + DUE_S[demand.phase]
+        if {job.phase, demand.phase} != {Phase.LISTENING, Phase.EXPECTING}:
+            job.since = now
         job.phase, job.reserved, job.flush = demand.phase, None, demand.phase is Phase.EXPECTING
         self._speakers.discard(job)
 
@@ -153,7 +155,14 @@ class Scheduler:
 
     def _budget(self, live: list[Job]) -> float:
         """A frame that arrives just as this pass begins must wait it out, and still make its own step in time."""
-        return FRAME_LIMIT_S - self._step_seconds(live) - self.costs.handling_seconds(len(live)) if live else math.inf
+        costs, listening = self.costs, self.census.listening / 2
+        pages = sum(len(job.table.pages) for job in live) + spans_for(listening) * self.census.live_turn.mean_pages
+        units = (
+            costs.step_units(len(live), pages, costs.piggyback_for(listening))
+            if costs.piggybacks
+            else self.step_units(Plan(live))
+        )
+        return FRAME_LIMIT_S - costs.step.seconds(units) - costs.handling_seconds(len(live)) if live else math.inf
 
     def _choose_rows(self, now: float) -> list[Job]:
         """Every real-time frame that has a row, and as many others as the budget allows, longest waiting first."""

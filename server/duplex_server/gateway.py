@@ -72,7 +72,6 @@ class Gateway:
         self.shares = Shares(self.runtime.has_other_live_calls)
         self.draining = False
         self.connections = 0
-        self.forwarded = 0  # connections that it carries for other front ends
         self.refusals: Counter[str] = Counter(server_full=0)  # before a call began
         self.resumable: dict[str, Any] = {}  # calls' transports, by their tokens
 

@@ -85,7 +85,7 @@ class Server(uvicorn.Server):
             runtime.runner.fail(DuplexError("server_stopping", "The server is shutting down.", retry_after=1))
         if now >= self._stop_at + FLUSH_S:  # in time for their agents to hear of it
             runtime.tools.abandon()
-        is_busy = gateway.connections or gateway.forwarded or gateway.agents or runtime.tools.running
+        is_busy = gateway.connections or gateway.agents or runtime.tools.running
         drained = gateway.draining and (not is_busy or now >= self._stop_at + 2 * FLUSH_S)
         return await super().on_tick(counter) or drained
 

@@ -29,7 +29,7 @@ from duplex_server.siblings import SUPERVISOR, Siblings
 from duplex_server.status import own_status
 
 HEARTBEAT_S = 0.2
-CONNECTION, DRAIN, STOP = b"c", b"d", b"s"  # what a front end is sent. A connection comes with its socket
+CONNECTION, DRAIN, STOP, EXIT = b"c", b"d", b"s", b"e"  # what a front end is sent. A connection comes with its socket
 
 log = logging.getLogger("duplex")
 
@@ -97,7 +97,7 @@ class FrontEnd(Server):
     def __init__(self, engine: Engine, settings: Settings, siblings: Siblings, orders: socket.socket) -> None:
         super().__init__(engine, settings, siblings=siblings)
         self.config.app = self._forwarding = Forwarding(self.config.app, self.gateway)  # type: ignore[arg-type]
-        self._orders, self._taken = orders, 0
+        self._orders, self._taken, self._drained = orders, 0, False
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def run_with(self, engine: Engine) -> None:
@@ -115,26 +115,35 @@ class FrontEnd(Server):
         assert siblings.folder
         self._orders.setblocking(False)
         loop.add_reader(self._orders, self._take_order)
-        await asyncio.start_unix_server(self._forwarding.attend, siblings.folder / f"front-{siblings.name}")
+        self.servers.append(
+            await asyncio.start_unix_server(self._forwarding.attend, siblings.folder / f"front-{siblings.name}")
+        )
         beating = asyncio.create_task(self._beat(siblings.folder / SUPERVISOR))
         await super().main_loop()
         loop.remove_reader(self._orders)
         beating.cancel()
 
+    async def on_tick(self, counter: int) -> bool:
+        """Once it has no calls it still serves the others' requests, until they have none either."""
+        self._drained = await super().on_tick(counter)
+        return self.should_exit
+
     async def _beat(self, supervisor: Path) -> None:
         gateway = self.gateway
         while True:
             busy = max(gateway.connections, len(self.server_state.connections))
-            beat = gateway.name, own_status(gateway), busy, self._taken, gateway.info
+            beat = gateway.name, own_status(gateway), busy, self._taken, self._drained, gateway.info
             with contextlib.suppress(DuplexError):
                 gateway.siblings.roomiest, gateway.runtime.shared_health = await ask(supervisor, "beat", *beat)
             await asyncio.sleep(HEARTBEAT_S)
 
     def _take_order(self) -> None:
         order, descriptors, *_ = socket.recv_fds(self._orders, 1, 1, socket.MSG_CMSG_CLOEXEC)
-        if order != CONNECTION:
-            return self.handle_exit(signal.SIGTERM if order == DRAIN else signal.SIGINT, None)
-        self._taken += 1
+        if order in (EXIT, b""):
+            self.should_exit = True
+        elif order != CONNECTION:
+            self.handle_exit(signal.SIGTERM if order == DRAIN else signal.SIGINT, None)
+        self._taken += order == CONNECTION
         for descriptor in descriptors:  # there is none if this process has too many files open
             os.set_inheritable(descriptor, False)
             task = asyncio.create_task(self._adopt(socket.socket(fileno=descriptor)))

@@ -31,15 +31,8 @@ class Forwarding:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if address := self._gateway.siblings.address(self._owner(scope)):
             with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):  # it has gone, and its calls with it
-                return await self._forward(address, scope, receive, send)
+                return await _carry(address, scope, receive, send)
         await self._app(scope, receive, send)
-
-    async def _forward(self, address: Path, scope: Scope, receive: Receive, send: Send) -> None:
-        self._gateway.forwarded += 1
-        try:
-            await _carry(address, scope, receive, send)
-        finally:
-            self._gateway.forwarded -= 1
 
     def _owner(self, scope: Scope) -> str | None:
         path, siblings = scope["path"], self._gateway.siblings

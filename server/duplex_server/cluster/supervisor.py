@@ -75,6 +75,7 @@ class Child:
 
 class FrontEnd(Child):
     status: Status | None = None
+    drained = False
 
     def __init__(self, recipe: Recipe, cores: list[str], devices: str | None) -> None:
         super().__init__("front end", recipe)
@@ -185,9 +186,13 @@ class Supervisor:
             for each in (*self._cores, *self._front_ends):
                 self._watch(each, now)
             await self._greet_cores()
-            self._accept(any(child.is_up for child in self._front_ends))
-            if self._stop_at < math.inf and not any(child.is_up for child in self._front_ends):
-                break
+            up = [child for child in self._front_ends if child.is_up]
+            is_over = self._stop_at < math.inf and all(child.drained for child in up)
+            self._accept(bool(up) and not is_over)
+            if is_over and not up:
+                return
+            for child in up if is_over else ():
+                child.order(children.EXIT)
             await asyncio.sleep(WATCH_S)
 
     def stop(self, patient: bool) -> None:
@@ -256,11 +261,12 @@ class Supervisor:
         return await transcriber.hear(*arguments) if question == "hear" else (transcriber.loaded, len(self._front_ends))
 
     def _beat(
-        self, name: str, status: Status, busy: int, taken: int, info: ModelInfo
+        self, name: str, status: Status, busy: int, taken: int, drained: bool, info: ModelInfo
     ) -> tuple[str | None, list[Health]]:
         for child in self._front_ends:
             if child.name == name and child.retry_at is None:
                 child.status, child.heard_at, child.load = status, time.monotonic(), busy + child.handed - taken
+                child.drained = drained
                 child.came_up()
         self._info, best = info, self._by_preference()[:1]
         return next((each.name for each in best if each.status and each.status.takes_calls), None), self._health()
