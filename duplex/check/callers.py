@@ -124,6 +124,8 @@ class Crowd:
             )
         while not (caller.ready or self.errors):
             self._pass([], math.inf)
+        if self._mode == "turn" and caller.ready:  # so that it can be parked for the next
+            self.core.receive([Request(caller.id, (), Demand(Phase.IDLE), None)])
 
     def talk(self, seconds: float) -> Round:
         frames, self._late, self._added_s, parked = self.core.stats.frames, 0, [], 0

@@ -325,4 +325,5 @@ class Core:
         for call_id in call_ids:
             self._reports.append(Failed(call_id, call_failed(call_id)))
             if seat := self.seats.get(call_id):
-                seat.failed = True
+                seat.fail()
+                self._demands[seat.job] = seat.demand()

@@ -88,7 +88,9 @@ class CoreService:
                     channel.flush()
                     self._watch(channel)
                 batches = channel.receive() if ready & selectors.EVENT_READ else []
-            except ConnectionError:
+            except Exception as error:  # one front end must not take the core from the others
+                if not isinstance(error, ConnectionError):
+                    log_failure("A front end sent what could not be read")
                 self._forget(channel)
                 continue
             for batch in batches:

@@ -218,7 +218,7 @@ class RemoteCores(ModelFront):
         if link.channel:
             self._disconnect(link.channel)
             self._loop.call_later(RECONNECT_S, self._connect, link)
-        link.channel = link.load = None
+        link.channel = link.load = link.snapshot = None
         self._fail_calls(link)
 
     def _fail_calls(self, link: Link) -> None:

@@ -23,6 +23,7 @@ USUAL_LENGTH = (
 )
 USUAL_PERSONA = 250  # frames, for where a call's own is not known yet
 COPIES_A_TURN = 3  # of a parked page: it comes back, another makes way, and some pauses were not the turn's end
+SWAP_PAGES = 8  # kept free, so that two calls that cannot be dropped can trade places
 TURN_S = 10.0  # from one of a call's replies to the next
 RETRY_AFTER_S = 5.0
 
@@ -62,7 +63,7 @@ class Census(NamedTuple):
     @classmethod
     def of(cls, jobs: Collection[Job], capacity: Capacity) -> Self:
         def group(members: list[Job]) -> Group:
-            usual = sum(min(job.window, usual_pages(capacity.window)) for job in members)
+            usual = sum(min(job.window, usual_pages(capacity.window, capacity.may_drop)) for job in members)
             return Group(len(members), max(usual, sum(job.wanted_pages for job in members)))
 
         by_mode = [[job for job in jobs if job.always_speaking is is_duplex] for is_duplex in (True, False)]
@@ -77,7 +78,9 @@ class Census(NamedTuple):
             return self._replace(
                 duplex=self.duplex.plus(count, window), live_duplex=self.live_duplex.plus(count, window)
             )
-        pages = min(window, max(usual_pages(capacity.window), self.turn.mean_pages))  # it will be like the others
+        pages = min(
+            window, max(usual_pages(capacity.window, capacity.may_drop), self.turn.mean_pages)
+        )  # it will be like the others
         return self._replace(turn=self.turn.plus(count, pages), live_turn=self.live_turn.plus(count, pages))
 
     @property
@@ -100,8 +103,9 @@ def spans_for(frames: float) -> int:
     return math.ceil(2 * frames / SPAN_FRAMES)
 
 
-def usual_pages(window: int) -> int:
-    return round(USUAL_LENGTH * window)
+def usual_pages(window: int, may_drop: bool) -> int:
+    """A call that cannot be dropped must be promised all of its window."""
+    return round(USUAL_LENGTH * window) if may_drop else window
 
 
 class Room(NamedTuple):
@@ -157,7 +161,9 @@ class Load(NamedTuple):
             capacity.pages
         )
         replying = max(min(replying, census.replies * capacity.window), capacity.window if turn.calls else 0)
-        if duplex.pages + replying > capacity.pages or duplex.pages + turn.pages > capacity.pages + capacity.host_pages:
+        if duplex.pages + replying > capacity.pages or duplex.pages + turn.pages > capacity.pages + max(
+            0, capacity.host_pages - SWAP_PAGES * (not capacity.may_drop)
+        ):
             return "its cache memory is taken by other calls"
         if census.live_duplex.calls + census.live_turn.calls == 1:  # there is no deadline that the newcomer could break
             return None

@@ -36,7 +36,8 @@ def to_encode(job: Job, eagerly: bool = False) -> int:
 
 def to_prefill(job: Job, encoded: int = 0) -> int:
     """`encoded` more frames will be ready in this pass. A call that was dropped stays so until its next turn."""
-    frames = 0 if job.dropped and job.phase is Phase.IDLE else job.to_prefill + encoded
+    stays_dropped = job.dropped and job.phase is Phase.IDLE and job.to_prefill - job.dropped < LONG_BACKLOG
+    frames = 0 if stays_dropped else job.to_prefill + encoded
     if _must_catch_up(job) and encoded == job.demand.to_encode:
         return frames
     return max(0, frames - (job.table.length + frames) % job.chunk)
@@ -204,7 +205,9 @@ class Background:
             plan.moves += residency.park(victim, count, copies)
             self.displaced.append(victim)
             is_stuck = resident - victim.resident < min(count, resident) and residency.host_is_full
-            if is_stuck and victim.phase is not Phase.SCORING:  # a recording has no tape to go back to
+            if (
+                is_stuck and residency.may_drop and victim.phase is not Phase.SCORING
+            ):  # a recording has no tape to go back to
                 residency.drop(victim)
             self._unclaimed += resident - victim.resident
             if (count := count - (resident - victim.resident)) <= 0:
@@ -231,6 +234,8 @@ class Background:
             plan.scoring = min(job.demand.to_encode, MAX_UNITS, self._costs.encode.units_within(self._left()))
             return
         pages, _ = self._find_pages(plan, job, blocked)
+        if pages and self._residency.host_is_full:  # it could not be parked, so it must be able to finish
+            job.reserved = pages
         if self._restore(plan, job, pages) and pages:
             self._residency.share_prefix(job, pages)
             affordable = self._costs.score.units_within(self._left())

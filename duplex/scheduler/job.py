@@ -18,6 +18,7 @@ class Capacity:
     context: int  # 0 for a model with no cache
     pages: int
     host_pages: int = 0
+    may_drop: bool = True  # a call's pages. Not where prefilling them again would change what the call computes
 
     @property
     def window(self) -> int:

@@ -32,7 +32,7 @@ class Scheduler:
         self._speakers: set[Job] = set()  # real-time `turn` calls whose replies have been given a row
         self._background = Background(self.residency, costs)
         self._census: Census | None = None
-        self._now, self._overloaded_until = 0.0, -math.inf
+        self._now, self._overloaded_until, self._stepped_at = 0.0, -math.inf, -math.inf
 
     def load(self) -> Load:
         """Reads a copy, so any thread may ask."""
@@ -115,6 +115,7 @@ class Scheduler:
             if job.table.length % PAGE == 0:  # the page before is full
                 self.residency.grow(job, 1)
             job.next_frame = self._ready.pop(job)
+        self._stepped_at = now if plan.steps else self._stepped_at
         if any(self._is_held_up(job) and now > job.due + PATIENCE_S for job in self._ready):
             self._overloaded_until = now + RETRY_AFTER_S
         if self._waiting:
@@ -148,8 +149,7 @@ class Scheduler:
         replies, pages = len(self._speakers), sum(job.claim for job in self._speakers)
         for job in sorted(queued, key=lambda job: job.due):
             replies, pages = replies + 1, pages + job.claim
-            has_company = replies + census.live_duplex.calls > 1
-            if has_company and frame_seconds(self.costs, census, replies, pages) > FRAME_LIMIT_S + MARGIN_S / 2:
+            if replies > 1 and frame_seconds(self.costs, census, replies, pages) > FRAME_LIMIT_S + MARGIN_S / 2:
                 return
             self._speakers.add(job)
 
@@ -188,7 +188,7 @@ class Scheduler:
             longest = max(longest, 2 * least) if len(self.jobs) > 1 else max(LONE_SLICE_S, 8 * least)
         stepping, live = self._step_seconds(plan.steps), self._live()
         # Only frames that arrive during this pass will be in the next step.
-        piggybacks = bool(self.costs.piggybacks and live)
+        piggybacks = bool(self.costs.piggybacks and live and now < self._stepped_at + PATIENCE_S)
         horizon = now + stepping + (SLICE_S if piggybacks else longest)
         arriving = [job for job in live if job.next_frame <= horizon] or live[:1]
         slack = min(self._budget(arriving) - stepping - self.costs.handling_seconds(len(plan.steps)), longest)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import pickle
 import socket
 import struct
@@ -16,9 +17,15 @@ MAX_UNSENT_BYTES = 2**28  # beyond which the other end is taken for dead
 BUFFER_BYTES = 2**21  # so that a large step's audio goes in one write, if the system allows it, and in one read
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        """An agent's text may be of a class of its own, such as an enum, which no other process has."""
+        return (str, (str.__str__(value),)) if isinstance(value, str) else NotImplemented
+
+
 def framed(value: object) -> bytes:
-    data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    return HEADER.pack(len(data)) + data
+    _Pickler(data := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    return HEADER.pack(data.tell()) + data.getvalue()
 
 
 class Channel:

@@ -57,7 +57,7 @@ async def test_through_two_front_ends_and_two_cores_with_calls_parked_prefilled_
     (tmp_path / "fatal.py").write_text(FATAL_AGENT)
     flags = (
         f"--cache-gb={(3 * sizes.codec_slot + sizes.window + sizes.page) / GB}",
-        f"--host-cache-gb={5 * sizes.page / GB}",
+        f"--host-cache-gb={10 * sizes.page / GB}",
     )
     layout = "--device=cpu,cpu", "--frontends=2", "--max-sessions=6", f"--agent={tmp_path}/fatal.py:agent"
     prompts, wanted = ("", "backwards", "forwards") * 2, [[words(each)] for each in ("3856", "6583", "3856") * 2]

@@ -137,3 +137,14 @@ def test_scoring_takes_only_the_time_that_live_calls_leave(step_s, has_slack, an
     rig.run(10)
     assert rig.worker.stats.late_frames == late_before and all(caller.mailbox.ready for caller in callers)
     assert not result.done() and (scorer.frames > 3000 if has_slack else scorer.frames == 0)
+
+
+def test_a_reply_gets_a_row_beside_duplex_calls_that_have_become_slow():
+    rig = rig_with(0.01, 0.002)
+    turn = rig.connect(mode="turn")
+    for caller in fill(rig, "duplex"):
+        caller.send(silence(12))
+    rig.model.true_costs.step.drift = 1.3
+    turn.command(Respond(), at=3)
+    rig.run(11)
+    assert turn.transcripts == [REPLY]

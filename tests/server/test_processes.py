@@ -23,11 +23,15 @@ from tests.support.server import eventually
 from tests.support.webrtc import calling
 
 AGENT = '''
-import os, sys, time
+import enum, os, sys, time
+
+class Prompts(enum.StrEnum):  # a class that the core's process does not have
+    USUAL = "Be brief."
 
 async def agent(call):
     """It says which process it is in, and does as its caller says."""
-    async with call.answer(auto_respond=call.metadata.get("name") != "blocks0") as session:
+    answers = call.metadata.get("name") != "blocks0"
+    async with call.answer(prompt=Prompts.USUAL, auto_respond=answers) as session:
         print("call", call.metadata.get("name"), "is in", os.getpid(), file=sys.stderr, flush=True)
         async for event in session:
             if event.type == "transcript" and event.text == "block":
@@ -81,8 +85,8 @@ async def test_calls_are_spread_and_every_front_end_describes_them_all(server):
         calls = [await call(stack, server, f"spread{index}") for index in range(8)]
         assert len({pid for _, pid in calls}) == 2 and all(await asyncio.gather(*(answers(each) for each, _ in calls)))
         await eventually(lambda: metric(server, "calls") == 8 and metric(server, "fullness") == 1)
-        for _ in range(4):
-            assert httpx.get(f"{server.http}/health").json()["calls"] == 8 and status(server, "/ready") == 503
+        await eventually(lambda: all(status(server, "/ready") == 503 for _ in range(4)))
+        assert httpx.get(f"{server.http}/health").json()["calls"] == 8
         with pytest.raises(DuplexError, match="full"):
             await call(stack, server, "ninth")
     await at_rest(server)

@@ -48,7 +48,7 @@ def loaded(model, stand_in=None, detector="energy", **options):
     """An engine on a model that is already loaded, with its parts in reach. `stand_in` makes its transcriber."""
     engine = model if isinstance(model, Engine) else Engine(model, detector=detector, **options)
     engine.runtime = runtime_of(engine)
-    with mock.patch.object(pool, "make_transcriber", lambda options: stand_in()) if stand_in else nullcontext():
+    with mock.patch.object(pool, "make_transcriber", lambda *given: stand_in()) if stand_in else nullcontext():
         engine.runtime.load()
     engine.backends = engine.runtime.backends
     return engine

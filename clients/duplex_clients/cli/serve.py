@@ -65,6 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
             on_sigterm = signal.getsignal(signal.SIGTERM)
             try:
                 if asyncio.run(serve_with_several(recipe, listener, announce)):
+                    exit_soon()
                     return 0
             except asyncio.CancelledError:
                 return 128 + signal.SIGTERM

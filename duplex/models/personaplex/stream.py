@@ -139,7 +139,10 @@ class PersonaPlexStream(Stream):
             self.decoded = 0
 
     def restart(self, persona: Persona, forget: int) -> None:
+        promised = self.context
         self._adopt(persona)
+        if not self._takes_turns:  # its window was admitted, so a longer persona takes from the conversation's part
+            self.context = min(self.context, max(promised, len(persona.frames) * 4 // 3 + 1))
         self.tape.restart(persona, self.context, forget)
         if forget:  # the encoder cannot be wound back, and would carry those frames into the next codes
             self.encoded = 0

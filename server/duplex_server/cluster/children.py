@@ -49,6 +49,7 @@ def _as_child(recipe: Recipe, folder: Path, name: str) -> Iterator[None]:
     """It stops when it is told to, or when its supervisor dies, and not on the signals that reach the whole group."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)  # ignoring them would be inherited by programs that an agent starts
+    os.setpgid(0, 0)  # so that what it starts can be killed with it
     threading.Thread(target=_follow_supervisor, name="duplex-orphan", daemon=True).start()
     recipe.configure_logs()
     try:
@@ -62,7 +63,7 @@ def _as_child(recipe: Recipe, folder: Path, name: str) -> Iterator[None]:
 def _follow_supervisor() -> None:
     if supervisor := multiprocessing.parent_process():
         supervisor.join()
-        os._exit(1)
+        os.killpg(0, signal.SIGKILL)
 
 
 def run_core(recipe: Recipe, folder: Path, name: str) -> None:
@@ -126,6 +127,8 @@ class FrontEnd(Server):
     async def on_tick(self, counter: int) -> bool:
         """Once it has no calls it still serves the others' requests, until they have none either."""
         self._drained = await super().on_tick(counter)
+        if self.gateway.runtime.runner.failure and not self.gateway.draining:  # so that it is replaced
+            return True
         return self.should_exit
 
     async def _beat(self, supervisor: Path) -> None:

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from duplex.streaming import twilio, wire
 from duplex.system.channel import framed, read_value
 from duplex_server.gateway import Gateway
-from duplex_server.transports.base import first_to_finish
+from duplex_server.transports.base import FLUSH_S, first_to_finish
 
 HANG_UP = re.compile(r"/v1/(?:realtime/calls|live/sessions)/[a-z]+_([0-9a-f]+)_[^/]*/hangup")
 PHONE_CALL = re.compile(rf"{twilio.PATH}/([^/]+)")
@@ -38,14 +38,15 @@ class Forwarding:
         path, siblings = scope["path"], self._gateway.siblings
         if scope["type"] == "websocket":
             query = scope["query_string"][:1024].decode("latin-1") if path == wire.PATH else ""
-            return parse_qs(query).get("worker", [""])[0]
-        if scope["method"] != "POST":
+            if resumed := parse_qs(query).get("worker"):
+                return resumed[0]
+        elif scope["method"] != "POST":
             return None
-        if named := HANG_UP.fullmatch(path):
+        elif named := HANG_UP.fullmatch(path):
             return named[1]
-        if phone := PHONE_CALL.fullmatch(path):
+        elif phone := PHONE_CALL.fullmatch(path):
             return siblings.holder(phone[1])
-        # A proxy keeps its connections open, so their requests come here however full this one is.
+        # A new call can come here however full this one is, as on a connection that a proxy keeps open.
         return siblings.roomiest if self._gateway.room().refusal else None
 
     async def attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -76,13 +77,15 @@ async def _carry(address: Path, scope: Scope, receive: Receive, send: Send) -> N
                 writer.write(framed(message := await receive()))
                 await writer.drain()
                 if message["type"].endswith("disconnect"):
-                    return
+                    return await asyncio.sleep(FLUSH_S)  # for it to read the close code before this connection goes
         await asyncio.Future()
 
     async def outward() -> None:
-        with contextlib.suppress(EOFError, OSError, RuntimeError):
+        with contextlib.suppress(EOFError, OSError):
             while True:
-                await send(await read_value(reader))
+                message = await read_value(reader)
+                with contextlib.suppress(OSError, RuntimeError):  # the caller has gone, and `inward` will say how
+                    await send(message)
 
     with contextlib.closing(writer):
         carried = {name: scope[name] for name in CARRIED.split() if name in scope}

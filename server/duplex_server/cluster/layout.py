@@ -35,7 +35,7 @@ def _cascade_front_ends(options: EngineOptions) -> int:
 
 def wants_several(model: str | None, options: EngineOptions) -> bool:
     if is_cascade(model, options):
-        return _cascade_front_ends(options) > 1
+        return _cascade_front_ends(options) > 1 or len(options.devices) > 1
     if options.frontends or len(options.devices) > 1 or options.device == "cpu":
         return options.device != "cpu" or bool(options.frontends)
     from duplex.system.devices import has_gpu
@@ -58,7 +58,7 @@ async def serve_with_several(recipe: Recipe, listener: socket.socket, announce: 
                 supervisor.recipe = recipe._replace(model=CASCADE)
         if calls is not None:
             info = await supervisor.start_front_ends(front_ends_for(calls, options, len(options.devices) or 1))
-        elif (count := _cascade_front_ends(options)) > 1:
+        elif (count := _cascade_front_ends(options)) > 1 or len(options.devices) > 1:
             limit = options.max_sessions or (
                 MAX_SESSIONS if options.tts_url and options.stt_url and options.llm_url else None
             )

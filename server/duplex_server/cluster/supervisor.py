@@ -19,6 +19,7 @@ from typing import Any
 
 from duplex import DuplexError
 from duplex.backends.stt.local import LocalTranscriber
+from duplex.core.service import calls_address
 from duplex.models.base import ModelInfo
 from duplex.options import engine_options
 from duplex.scheduler.admission import Wanted
@@ -61,14 +62,17 @@ class Child:
             signal.signal(signal.SIGINT, before)
 
     def start(self, folder: Path) -> None:
-        for stale in folder.glob(f"{self.name}*"):
-            stale.unlink()
+        for stale in (folder / self.name, calls_address(folder / self.name)):
+            stale.unlink(missing_ok=True)
         self.spawn(children.run_core, folder, self.name)
 
     def came_up(self) -> None:
         self.is_up, self.failed_starts = True, 0
 
     def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            assert self.process.pid
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.kill()
         self.process.join()
 
@@ -109,6 +113,8 @@ class Supervisor:
         self._loading = asyncio.Lock()
         self._stop_at = math.inf
         self._accepting = False
+        self._held: socket.socket | None = None  # accepted, and not yet handed over
+        self._untold, self._stop_order = list[FrontEnd](), children.STOP
 
     async def __aenter__(self) -> "Supervisor":
         self._temporary = tempfile.TemporaryDirectory(prefix="duplex-")
@@ -130,8 +136,14 @@ class Supervisor:
     async def start_cores(self) -> int:
         """Returns the most calls that they would take."""
         devices = self._options.devices or (None,)
+        host_gb = self._options.host_cache_gb
+        if host_gb is None and len(devices) > 1 and "cpu" not in devices:  # each would otherwise take half of it
+            from duplex.system.devices import choose_device, free_bytes
+
+            host_gb = free_bytes(choose_device("cpu")) / 2e9
+        own = {"host_cache_gb": host_gb and host_gb / len(devices)}
         for index, device in enumerate(devices):
-            self._cores.append(core := Child("core", part_of(self.recipe, index, len(devices), device=device)))
+            self._cores.append(core := Child("core", part_of(self.recipe, index, len(devices), device=device, **own)))
             core.name = f"core-{index}"
             core.start(self._folder)
         try:
@@ -188,7 +200,8 @@ class Supervisor:
             await self._greet_cores()
             up = [child for child in self._front_ends if child.is_up]
             is_over = self._stop_at < math.inf and all(child.drained for child in up)
-            self._accept(bool(up) and not is_over)
+            self._deliver()
+            self._accept(bool(up) and not (is_over or self._held))
             if is_over and not up:
                 return
             for child in up if is_over else ():
@@ -197,9 +210,18 @@ class Supervisor:
 
     def stop(self, patient: bool) -> None:
         patient &= self._stop_at == math.inf
-        self._stop_at = time.monotonic() + patient * self.recipe.settings.grace_s + LEAVING_S
-        for child in self._front_ends:
-            child.order(children.DRAIN if patient else children.STOP)
+        self._stop_at = min(self._stop_at, time.monotonic() + patient * self.recipe.settings.grace_s + LEAVING_S)
+        self._untold, self._stop_order = self._front_ends, children.DRAIN if patient else children.STOP
+        self._deliver()
+
+    def _deliver(self) -> None:
+        """What front ends whose queues were full could not be sent."""
+        self._untold = [child for child in self._untold if not child.order(self._stop_order)]
+        for child in self._by_preference() if self._held else ():
+            if self._held and child.order(children.CONNECTION, self._held.fileno()):
+                child.handed, child.load = child.handed + 1, child.load + 1
+                self._held.close()
+                self._held = None
 
     def _watch(self, child: Child, now: float) -> None:
         stopping = self._stop_at < math.inf
@@ -221,6 +243,7 @@ class Supervisor:
         if not quietly:
             why = child.error.message if child.error else f"Its status was {child.process.exitcode}."
             log.error("A %s's process has ended, and will be replaced. %s", child.role, why)
+        child.kill()  # whatever it had started
         child.failed_starts += not child.is_up
         child.is_up, child.retry_at = (
             False,
@@ -232,17 +255,16 @@ class Supervisor:
             child.status = None
 
     def _accept(self, accepting: bool) -> None:
-        """While no front end is up, callers wait in the listener's queue."""
+        """While no front end can take them, callers wait in the listener's queue."""
         if accepting != self._accepting:
             loop, self._accepting = asyncio.get_running_loop(), accepting
             loop.add_reader(self._listener, self._hand_over) if accepting else loop.remove_reader(self._listener)
 
     def _hand_over(self) -> None:
-        with contextlib.suppress(OSError), self._listener.accept()[0] as connection:
-            for child in self._by_preference():
-                if child.order(children.CONNECTION, connection.fileno()):
-                    child.handed, child.load = child.handed + 1, child.load + 1
-                    return
+        with contextlib.suppress(OSError):
+            self._held = self._listener.accept()[0]
+        self._deliver()
+        self._accept(not self._held)
 
     def _by_preference(self) -> list[FrontEnd]:
         def rank(child: FrontEnd) -> tuple[bool, bool, int]:
@@ -268,7 +290,7 @@ class Supervisor:
                 child.status, child.heard_at, child.load = status, time.monotonic(), busy + child.handed - taken
                 child.drained = drained
                 child.came_up()
-        self._info, best = info, self._by_preference()[:1]
+        self._info, best = info, [each for each in self._by_preference() if each.name != name][:1]
         return next((each.name for each in best if each.status and each.status.takes_calls), None), self._health()
 
     def _whole(self, asker: str) -> Whole:
