@@ -71,6 +71,8 @@ class Model(SimulatedCard):
 class Talker(Caller):
     """Speaks for 2 to 6 s, with pauses; waits for the answer; thinks for 1 to 3 s. One answer in ten is cut off."""
 
+    _asked_at = None
+
     def start(self, hangs_up_at):
         simulation, self.rng, self._hangs_up_at = self.simulation, self.simulation.rng, hangs_up_at
         self._script, self._answering, self._asked_at = self._conversation(), False, None
