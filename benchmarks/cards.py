@@ -55,7 +55,7 @@ class SimulatedCard(ScriptedModel):
     slowdown = 1.0
 
     def __init__(self, card, options, rng, row_s=0.0):
-        """`row_s` is the core's own time for each row, half before its step and half after."""
+        """`row_s` is the core's time for each row that the device waits for, half before its step and half after."""
         machine = Machine(True, int(card.free_gb * GB), HOST_GB * GB, card.gb_per_s * GB * PLAIN_READ)
         self.card, self.rng, self._row_s = card, rng, row_s
         choose = partial(choose_formats, "7b", Geometry(), options, machine)

@@ -1,6 +1,6 @@
-"""The server's CPU time for each frame of 100 callers on a model that costs nothing: a baseline's over ours.
+"""All of a server's CPU time for each frame of 100 callers on a model that costs nothing: a baseline's over ours.
 
-git worktree add ../released 62a65cf && python -m benchmarks.host ../released
+git worktree add ../released 1466903 && python -m benchmarks.host ../released
 """
 
 import argparse
@@ -23,7 +23,10 @@ WARM_UP_S = 4
 def in_checkout(folder, *arguments, **options):
     path = os.pathsep.join(str(Path(folder).resolve() / each) for each in ("", "server", "clients"))
     return subprocess.Popen(
-        [sys.executable, "-m", *arguments], cwd=folder, env={**os.environ, "PYTHONPATH": path}, **options
+        [sys.executable, "-m", *arguments],
+        cwd=folder,
+        env={**os.environ, "PYTHONPATH": path, "ANY_HOST_LOAD": "1"},
+        **options,
     )
 
 
@@ -36,17 +39,18 @@ def stopped_after(process):
             process.kill()
 
 
-def seconds_per_frame(checkout, callers, seconds):
+def seconds_per_frame(checkout, callers, seconds, *flags):
     """Silero is on, and the callers are our own harness's, whichever server is measured."""
-    flags = ["serve", "--port=0", "--max-sessions=512", "--detector=silero", "--log-level=warning"]
+    flags = ["serve", "--port=0", "--max-sessions=512", "--detector=silero", "--log-level=warning", *flags]
     with stopped_after(
         in_checkout(checkout, "tests.support.scripted_cli", *flags, stderr=subprocess.PIPE, text=True)
     ) as server:
         url = next(found[0] for line in server.stderr if (found := re.search(r"http://[\w.:]+", line)))
 
         def reading():
-            metrics, times = httpx.get(f"{url}/metrics").text, psutil.Process(server.pid).cpu_times()
-            return times.user + times.system, float(re.search(r"^duplex_frames_total (\S+)", metrics, re.MULTILINE)[1])
+            processes = [first := psutil.Process(server.pid), *first.children(recursive=True)]
+            metrics, cpu_s = httpx.get(f"{url}/metrics").text, sum(sum(each.cpu_times()[:2]) for each in processes)
+            return cpu_s, float(re.search(r"^duplex_frames_total (\S+)", metrics, re.MULTILINE)[1])
 
         flags = ["bench", url, f"--sessions={callers}", f"--duration={seconds + 3 * WARM_UP_S}", "--no-determinism"]
         with stopped_after(in_checkout(ROOT, "duplex_clients", *flags, stdout=subprocess.DEVNULL)):
@@ -61,9 +65,10 @@ def seconds_per_frame(checkout, callers, seconds):
     return (after[0] - before[0]) / (after[1] - before[1])
 
 
-def time_host(baseline, rounds=3, callers=100, seconds=8):
+def time_host(baseline, rounds=3, callers=100, seconds=12, frontends=1):
     """Each round's seconds for the baseline, and for us."""
-    pairs = [[seconds_per_frame(each, callers, seconds) for each in (baseline, ROOT)] for _ in range(rounds)]
+    sides = (baseline, []), (ROOT, [f"--frontends={frontends}"] if frontends else [])
+    pairs = [[seconds_per_frame(each, callers, seconds, *flags) for each, flags in sides] for _ in range(rounds)]
     return tuple(map(list, zip(*pairs, strict=True)))
 
 
@@ -72,8 +77,11 @@ if __name__ == "__main__":
     parser.add_argument("baseline", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--callers", type=int, default=100, help="fewer, if that many fill a core of this machine")
+    parser.add_argument(
+        "--frontends", type=int, default=1, help="ours has a core process and so many; 0 for one process"
+    )
     arguments = parser.parse_args()
-    theirs, ours = time_host(arguments.baseline, arguments.rounds, arguments.callers)
+    theirs, ours = time_host(arguments.baseline, arguments.rounds, arguments.callers, frontends=arguments.frontends)
     for name, times in (("baseline", theirs), ("ours", ours)):
         print(f"{name:9}", ", ".join(f"{each * 1e6:.0f}" for each in times), "µs a frame")
     print(f"host_ratio {statistics.median(theirs) / statistics.median(ours):.2f}")

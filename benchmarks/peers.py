@@ -47,7 +47,7 @@ TARGETS = {
     "lora_ratio": "at most 1.25",
     "codec_ratio": "at least 1.6",
     "codec_ratio_b1": "none",
-    "host_ratio": "at least 2",
+    "host_ratio": "at least 1.3",
     "step_ratio_7b_4bit": "at least 4",
     "step_over_read_7b_4bit": "at most 1.6",
     "step_ratio_7b_8bit": "at least 2.3",
@@ -255,7 +255,7 @@ def main():
     parser.add_argument("--full-size", action="store_true", help="also time the 7B model, which takes minutes")
     names = "steps", "lora", "invariant", "score", "codec", "host", "full-size"
     parser.add_argument("--only", nargs="+", choices=names, help="run just these")
-    parser.add_argument("--baseline", type=Path, metavar="DIR", help="a checkout of 62a65cf, for host_ratio")
+    parser.add_argument("--baseline", type=Path, metavar="DIR", help="a checkout of 1466903, for host_ratio")
     parser.add_argument("--json", type=Path, metavar="FILE")
     arguments = parser.parse_args()
     groups = {

@@ -13,12 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.cards import CARDS, SimulatedCard
+from benchmarks.processes import Processes
 from duplex.frames import FRAME_S, SILENT_FRAME
 from duplex.options import EngineOptions
 from tests.support.scripted import HUM, ScriptedStream
 from tests.support.virtual import Caller, CostlyDetector, Rig
 
 INPUT_SHARE = 0.65  # of a front end's time for a frame; the rest is for sending one
+IN_STEP = 0.65  # of the core's time for a row, that the device waits for. The rest is for messages
 SILENCE_MS = 480
 RING_S = 0.25
 SETTLE_S = 15  # after the last caller is taken, until all are spread over their cycles
@@ -27,10 +29,12 @@ LOUD = np.roll(HUM, 17)
 
 
 class Host(NamedTuple):
-    """CPU time, as `benchmarks.host` measures it."""
+    """CPU time, as `benchmarks.host` and `benchmarks.core` measure it."""
 
-    frame_s: float = 850e-6  # all of it, for a frame that is stepped
-    row_s: float = 80e-6  # the core's part of that
+    frame_s: float = 750e-6  # a front end's, for a frame that is stepped
+    duplex_row_s: float = 150e-6  # the core's
+    turn_row_s: float = 235e-6  # which includes the listeners' frames
+    front_ends: int = 6  # 0 for one process, as in a script
 
 
 class Result(NamedTuple):
@@ -67,10 +71,12 @@ class Model(SimulatedCard):
 class Talker(Caller):
     """Speaks for 2 to 6 s, with pauses; waits for the answer; thinks for 1 to 3 s. One answer in ten is cut off."""
 
-    def start(self, simulation, hangs_up_at):
-        self.simulation, self.rng, self._hangs_up_at = simulation, simulation.rng, hangs_up_at
+    _asked_at = None
+
+    def start(self, hangs_up_at):
+        simulation, self.rng, self._hangs_up_at = self.simulation, self.simulation.rng, hangs_up_at
         self._script, self._answering, self._asked_at = self._conversation(), False, None
-        self._tick(self.rig.now + self.rng.uniform(0, FRAME_S))
+        self._tick(max(self.rig.now, simulation.rig.now) + self.rng.uniform(0, FRAME_S))
 
     def _conversation(self):
         yield from [SILENT_FRAME] * self.rng.randint(0, 125)
@@ -116,18 +122,21 @@ class Simulation:
     def __init__(self, card, mode, minutes=math.inf, seed=0, host=Host(), most=math.inf, **options):  # noqa: B008
         self.rng, self.delays_ms, self.talkers = random.Random(seed), [], []
         self._mode, self.minutes, self.most = mode, minutes, most
-        self.front_end_s = host.frame_s - host.row_s
-        self.model = Model(CARDS[card], EngineOptions(**options), self.rng, host.row_s)
+        self.front_end_s, row_s = host.frame_s, host.turn_row_s if mode == "turn" else host.duplex_row_s
+        self.model = Model(CARDS[card], EngineOptions(**options), self.rng, row_s * (IN_STEP if host.front_ends else 1))
         self.model.learn_costs()
-        self.rig = Rig(self.model)
-        self.rig.gathers, self.model.work = True, self.rig.work
-        self.rig.worker._detector = CostlyDetector(self.rig.work, self.front_end_s * INPUT_SHARE)
-        self.core = self.rig.worker.core
+        if host.front_ends:
+            self.rig = Processes(self.model, host.front_ends, row_s * (1 - IN_STEP), host.frame_s * INPUT_SHARE)
+            self.core = self.rig.core
+        else:
+            self.rig = Rig(self.model)
+            self.rig.gathers, self.model.work, self.core = True, self.rig.work, self.rig.worker.core
+            self.rig.worker._detector = CostlyDetector(self.rig.work, host.frame_s * INPUT_SHARE)
 
     def _seconds(self):
         return self.rng.expovariate(1 / (60 * self.minutes)) if self.minutes < math.inf else math.inf
 
-    def ring(self, age_s=0):
+    def ring(self, age_s=0, talks=True):
         """Returns whether the caller was taken."""
         assert all(each.error.code == "server_full" for each in self.talkers if each.error)
         self.talkers = [each for each in self.talkers if not each.closed]
@@ -136,21 +145,23 @@ class Simulation:
         options = {"mode": self._mode, "silence_ms": SILENCE_MS, "prompt": prompt, "metadata": {"age": int(frames)}}
         if len(self.talkers) >= self.most or (talker := self.rig.ring(Talker, **options)) is None:
             return False
-        talker.start(self, self.rig.now + self._seconds())
+        talker.simulation = self
+        if talks:
+            talker.start(self.rig.now + self._seconds())
         self.talkers.append(talker)
         return True
 
     def fill(self):
-        refusals = 0
-        while refusals < 20:
-            refusals = 0 if self.ring(self._seconds()) else refusals + 1
-            self.rig.run(RING_S if refusals else 0.05)
-            while sum(not (each.mailbox.ready or each.closed) for each in self.talkers) > 2:
-                self.rig.run(0.05)
-        self.talk(SETTLE_S)
+        """The first callers wait until all of their pasts have been prefilled, which real calls have no need of."""
+        while self.ring(self._seconds(), talks=False):
+            while not (self.talkers[-1].mailbox.ready or self.talkers[-1].closed):
+                self.rig.run(0.02)
+        for talker in self.talkers:
+            talker.start(self.rig.now + self._seconds())
+        self.talk(SETTLE_S, aged=True)
         return self
 
-    def talk(self, seconds):
+    def talk(self, seconds, aged=False):
         def counts():
             stats = self.core.stats
             return stats.frames, self.rig.late_frames, stats.moved_pages, self.core.scheduler.residency.drops
@@ -158,9 +169,11 @@ class Simulation:
         before, calls, self.delays_ms = counts(), [], []
         for _ in range(round(seconds / RING_S)):
             for _ in range(4):
-                self.ring()
-                self.rig.run(RING_S / 4)
-            calls.append(len(self.talkers))
+                grows = aged and sum(not each.closed for each in self.talkers) >= max(calls, default=0)
+                if not self.ring(self._seconds() if grows or self.minutes == math.inf else 0):
+                    break
+            self.rig.run(RING_S)
+            calls.append(sum(each.mailbox.ready and not each.closed for each in self.talkers))
         frames, late, parked, drops = (now - then for now, then in zip(counts(), before, strict=True))
         return Result(np.mean(calls), frames, late, self.delays_ms, parked, drops)
 
@@ -174,13 +187,13 @@ def main():
     add("--seconds", type=float, default=60, help="of simulated conversation, for each seed")
     add("--seeds", type=int, default=1)
     add("--calls", type=int, default=math.inf, help="ring only until there are this many")
-    add("--host-us", type=float, default=Host().frame_s * 1e6, help="for each frame, as benchmarks.host measures it")
-    add("--row-us", type=float, default=Host().row_s * 1e6, help="the core's part of that")
+    add("--host-us", type=float, nargs=3, default=[each * 1e6 for each in Host()[:3]], help=", ".join(Host._fields[:3]))
+    add("--frontends", type=int, default=Host().front_ends, help="0 for one process")
     add("--cache-bits", type=int, choices=[16, 8, 4])
     add("--weight-bits", type=int, choices=[16, 8, 4])
     given = parser.parse_args()
     settings = {"cache_bits": given.cache_bits, "weight_bits": given.weight_bits, "most": given.calls}
-    settings["host"] = Host(given.host_us / 1e6, given.row_us / 1e6)
+    settings["host"] = Host(*(each / 1e6 for each in given.host_us), given.frontends)
     for card in given.cards:
         for mode, minutes in ((mode, minutes) for mode in given.modes for minutes in given.minutes):
             runs = [Simulation(card, mode, minutes, seed, **settings) for seed in range(given.seeds)]

@@ -9,6 +9,7 @@ from duplex.errors import DuplexError
 from duplex.frames import SAMPLE_RATE
 from duplex.models.base import Model, Scores
 from duplex.options import SessionOptions, check_session_options, engine_options
+from duplex.runtime.cores import RemoteCores
 from duplex.runtime.handle import CallHandle
 from duplex.runtime.runtime import Runtime
 from duplex.session import DuplexSession
@@ -17,7 +18,7 @@ from duplex.session import DuplexSession
 class Engine:
     """`model` is a hub name, a folder, or a `seeded:` model. Entering the context loads it."""
 
-    def __init__(self, model: str | os.PathLike[str] | Model[Any] | None = None, **options: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str] | Model[Any] | RemoteCores | None = None, **options: Any) -> None:
         self._runtime = Runtime(os.fspath(model) if isinstance(model, os.PathLike) else model, engine_options(options))
 
     async def __aenter__(self) -> Self:

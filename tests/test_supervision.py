@@ -102,7 +102,7 @@ def server(child):
         yield f"You said {messages[-1]['content']}"
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("duplex.backends.pool.make_transcriber", lambda options: InChild())
+        patch.setattr("duplex.backends.pool.make_transcriber", lambda *given: InChild())
         engine = loaded(ScriptedModel(frames_per_word=1), answerer=answerer)
     with serving(engine) as served:
         yield served

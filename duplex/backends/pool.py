@@ -5,12 +5,14 @@ Its voice is not here. That takes the speech model's place, so `runtime/load.py`
 
 import asyncio
 import threading
+from pathlib import Path
 
 from duplex.backends.base import Backend
 from duplex.backends.llm.load import load_chat
 from duplex.backends.stt.base import Hints, Transcriber, Transcription
 from duplex.backends.stt.local import LocalTranscriber
 from duplex.backends.stt.remote import RemoteTranscriber
+from duplex.backends.stt.shared import SharedTranscriber
 from duplex.backends.turn_model import TurnModel
 from duplex.frames import Pcm
 from duplex.options import EngineOptions, SessionOptions
@@ -25,7 +27,14 @@ MIN_CALLS = 2
 class Backends:
     """With no chat model, the default transcriber is loaded by the first call that wants it."""
 
-    def __init__(self, options: EngineOptions, hears_voices: bool = True, must_answer: bool = False) -> None:
+    def __init__(
+        self,
+        options: EngineOptions,
+        hears_voices: bool = True,
+        must_answer: bool = False,
+        supervisor: Path | None = None,
+    ) -> None:
+        self._supervisor = supervisor
         self._options, self.speculates = options, options.speculate
         self._started: list[Backend] = []  # those that are still loading too, so that closing can stop a download
         self._watching: list[asyncio.Task[None]] = []
@@ -57,7 +66,7 @@ class Backends:
         """It blocks."""
         with self._loading:
             if not self.transcriber:
-                self._load(transcriber := make_transcriber(self._options))
+                self._load(transcriber := make_transcriber(self._options, self._supervisor))
                 self.transcriber = transcriber
 
     @property
@@ -97,7 +106,7 @@ class Backends:
         await asyncio.gather(*(backend.aclose() for backend in self._started))
 
 
-def make_transcriber(options: EngineOptions) -> Transcriber:
+def make_transcriber(options: EngineOptions, supervisor: Path | None = None) -> Transcriber:
     if options.stt_url:
         return RemoteTranscriber(options.stt_url, options.stt_model, options.stt_api_key)
-    return LocalTranscriber(options.transcriber, options.device)
+    return SharedTranscriber(supervisor) if supervisor else LocalTranscriber(options.transcriber, options.device)

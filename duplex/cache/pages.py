@@ -1,5 +1,6 @@
 """Page bookkeeping. No tensors here, so the scheduler and the simulator use it as it is."""
 
+import functools
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +15,7 @@ def pages_for(positions: int) -> int:
     return -(-positions // PAGE)
 
 
+@functools.lru_cache(4096)
 def window_pages(context: int) -> int:
     """The most pages that one call holds.
 

@@ -22,6 +22,7 @@ from duplex.models.personaplex.model import PersonaPlex
 from duplex.options import EngineOptions, SessionOptions
 from duplex.prefill.columns import CARD, STREAMS
 from duplex.runtime.vad import load_detector
+from duplex.scheduler.background import SPAN_FRAMES
 from duplex.scheduler.job import Demand, Phase
 from duplex.turns.values import Encode, Step
 
@@ -83,9 +84,17 @@ class Caller:
     def _turns(self, speech: list[Pcm], rng: random.Random) -> Iterator[Request | None]:
         yield from [None] * rng.randrange(125) * (self.id != "0")  # out of step with the first, who begins at once
         for reply in itertools.count(1):
+            unsent: list[Pcm] = []
             for index, pcm in enumerate([*speech, *speech, *[SILENT_FRAME] * SILENCE_FRAMES]):
-                phase = Phase.LISTENING if index < 2 * len(speech) + 2 else Phase.EXPECTING
-                yield Request(self.id, [Encode((pcm,))], Demand(phase), None)
+                paused = index >= 2 * len(speech) + 2
+                unsent.append(pcm)
+                if paused or len(unsent) == SPAN_FRAMES:
+                    frames, unsent = tuple(unsent), []
+                    yield Request(
+                        self.id, [Encode(frames)], Demand(Phase.EXPECTING if paused else Phase.LISTENING), None
+                    )
+                else:
+                    yield None
             self.asked_at = self.next_frame
             for _ in range(rng.randint(*REPLY_FRAMES)):
                 yield self._step(SILENT_FRAME, Demand(Phase.SPEAKING, reply=reply, reply_frames=REPLY_FRAMES[1]))
@@ -115,6 +124,8 @@ class Crowd:
             )
         while not (caller.ready or self.errors):
             self._pass([], math.inf)
+        if self._mode == "turn" and caller.ready:  # so that it can be parked for the next
+            self.core.receive([Request(caller.id, (), Demand(Phase.IDLE), None)])
 
     def talk(self, seconds: float) -> Round:
         frames, self._late, self._added_s, parked = self.core.stats.frames, 0, [], 0

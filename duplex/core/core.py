@@ -13,7 +13,7 @@ from duplex.core.stats import CoreSnapshot, CoreStats
 from duplex.errors import call_failed
 from duplex.frames import Pcm
 from duplex.models.base import Model, Output, PagedModel, Span
-from duplex.scheduler.admission import Wanted
+from duplex.scheduler.admission import Room, Wanted
 from duplex.scheduler.job import Demand, Job, Plan
 from duplex.scheduler.measure import Clock
 from duplex.scheduler.scheduler import Scheduler
@@ -21,6 +21,12 @@ from duplex.system.failures import log_failure
 
 EARLY = 0.8  # of a step's expected time
 NOTICEABLE_S = 0.001
+STUCK_S = 30.0
+
+
+def stuck_after_s(model: Model[Any]) -> float:
+    """For one pass. It is longer on a machine that needs over a second for a step."""
+    return STUCK_S * max(1, model.costs.step.seconds(model.capacity.sessions))
 
 
 @dataclass
@@ -39,9 +45,9 @@ class Batch:
 class Core:
     """Call `receive` and `run_pass` in turn, on one thread. It answers through `send`. Turns reach it as demands."""
 
-    def __init__(self, model: Model[Any], clock: Clock, cpu: Clock, send: Callable[[list[FromCore]], None]) -> None:
+    def __init__(self, model: Model[Any], clock: Clock, cpu: Clock, send: Callable[[list[FromCore]], object]) -> None:
         self.model, self._clock, self._send = model, clock, send
-        self._cpu, self._computes_here = cpu, isinstance(model, PagedModel) and not model.costs.asynchronous
+        self._cpu, self._steps_here = cpu, isinstance(model, PagedModel) and not model.costs.asynchronous
         pinned = model.pinned_pages if isinstance(model, PagedModel) else None
         self.scheduler = Scheduler(model.capacity, model.costs, pinned)
         self.scoring = ScoringQueue(model, self.scheduler)
@@ -105,6 +111,25 @@ class Core:
             return self.wake_at
         return -math.inf if self.scheduler.has_speakers else math.inf
 
+    @property
+    def seated(self) -> int:
+        return len(self.seats)
+
+    @property
+    def model_cpu_seconds(self) -> float:
+        return self.stats.model_cpu_seconds
+
+    def share_interpreter(self, frame_s: float) -> None:
+        """A front end in this process takes that long for each frame of each call."""
+        self.model.costs.host = frame_s
+
+    def room(self, wanted: Wanted) -> Room:
+        """Any thread may ask."""
+        return self.scheduler.load().room(wanted)
+
+    def snapshots(self) -> list[CoreSnapshot]:
+        return [self.snapshot()]
+
     def snapshot(self) -> CoreSnapshot:
         """Any thread may ask."""
         residency = self.scheduler.residency
@@ -140,7 +165,7 @@ class Core:
         """The front end has asked whether there is room, but other calls may have come since."""
         options = opening.options
         wanted = Wanted(options.mode == "duplex", options.window_s, self.model.persona_frames(opening.persona))
-        if error := self.scheduler.load().room(wanted).refusal:
+        if error := self.room(wanted).refusal:
             return self._reports.append(Failed(opening.call_id, error))
         seat = self.seats[opening.call_id] = Seat(opening, self.model, self.scheduler, self._clock)
         self._seat_of[seat.job], self._demands[seat.job], self._watched[seat] = seat, seat.demand(), None
@@ -164,7 +189,7 @@ class Core:
         self._busy = {*plan.steps, *(job for job, _ in (*plan.encodes, *plan.prefills))}
         if batch.seats:
             batch.units = self.scheduler.step_units(plan)
-            with self._contained(*self._in_step(batch)), self._model_cpu():
+            with self._contained(*self._in_step(batch)), self._model_cpu(self._steps_here):
                 rows = [seat.row() for seat in batch.seats]
                 if plan.piggyback and isinstance(model, PagedModel):
                     batch.wait = model.start_piggybacked_step(
@@ -178,7 +203,8 @@ class Core:
         self._flush()
         if isinstance(model, PagedModel) and plan.moves and model.costs.asynchronous:
             batch.moves_from = self._clock()
-            model.start_moves(plan.moves)
+            with self._model_cpu():
+                model.start_moves(plan.moves)
         return batch
 
     def _in_step(self, batch: Batch) -> list[Seat]:
@@ -202,7 +228,7 @@ class Core:
             self._flush()
 
     def _take_outputs(self, batch: Batch, wait: Callable[[], list[Output | Exception]]) -> None:
-        with self._model_cpu():
+        with self._model_cpu(self._steps_here):
             outputs = wait()
         ended = self._clock()
         self.stats.record_step(len(batch.seats), ended - batch.started)
@@ -277,9 +303,9 @@ class Core:
         getattr(self.model.costs, kind).observe(units, seconds - priced_apart_s)
 
     @contextlib.contextmanager
-    def _model_cpu(self) -> Iterator[None]:
-        """So that the rest of the process's time can be counted as the host's. Only a model on the CPU takes any."""
-        started = self._cpu() if self._computes_here else None
+    def _model_cpu(self, counts: bool = True) -> Iterator[None]:
+        """So that the rest of the process's time counts as the host's. So does a GPU's or a voice's step."""
+        started = self._cpu() if counts else None
         yield
         if started is not None:
             self.stats.model_cpu_seconds += self._cpu() - started
@@ -299,4 +325,5 @@ class Core:
         for call_id in call_ids:
             self._reports.append(Failed(call_id, call_failed(call_id)))
             if seat := self.seats.get(call_id):
-                seat.failed = True
+                seat.fail()
+                self._demands[seat.job] = seat.demand()

@@ -76,6 +76,11 @@ class Seat:
         self._encoded += frames
         return np.concatenate([self._to_encode.popleft() for _ in range(frames)])
 
+    def fail(self) -> None:
+        """Until its front end closes it, it must ask for nothing that could fail another step."""
+        self.failed, self.step = True, None
+        self._to_encode.clear()
+
     def close(self) -> None:
         self._scheduler.remove(self.job)
         self._anticipate("", final=True)

@@ -1,11 +1,10 @@
 """What the engine asks of a model."""
 
 import enum
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,8 +56,7 @@ class ModelInfo:
             raise DuplexError("unknown_lora", f"{self.name} has no adapter named {name[:64]!a}. {known}")
 
 
-@dataclass(frozen=True)
-class Output:
+class Output(NamedTuple):
     """One frame of the agent."""
 
     pcm: Pcm
@@ -69,7 +67,7 @@ class Output:
     withdrawn: int = 0  # this many of the latest texts, up to this frame's, turned out to have no sound
     codes: Codes | None = None  # if the call has asked for them
 
-    @functools.cached_property
+    @property
     def level(self) -> float:
         return level(self.pcm)
 
@@ -127,8 +125,7 @@ def pronounce_warnings(options: SessionOptions) -> list[WarningEvent]:
 S = TypeVar("S", bound=Stream)
 
 
-@dataclass(frozen=True)
-class Row(Generic[S]):
+class Row(NamedTuple, Generic[S]):
     """One call's part in a step."""
 
     stream: S
@@ -173,15 +170,11 @@ class Scorer(Protocol):
     def result(self) -> Scores: ...
 
 
-class Model(ABC, Generic[S]):
-    """`prepare`, `prepare_speech` and `scorer` take and give only values, and may run on any thread.
-
-    The rest runs in the core's pass, and returns when the device is done.
-    """
+class ModelFront(ABC):
+    """What a front end uses of a model, wherever that is. It takes and gives only values, and may run on any thread."""
 
     info: ModelInfo
     capacity: Capacity
-    costs: Costs
     processes: tuple[ModelProcess, ...] = ()  # its children, for health checks
 
     @abstractmethod
@@ -197,6 +190,18 @@ class Model(ABC, Generic[S]):
             message = f"{self.info.name} has no voice for the language {options.language!r}. It speaks English."
             warnings.append(WarningEvent(code="no_voice_for_language", message=message))
         return warnings
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Before a server's first call: do now what would otherwise hold up the others when a caller first needs it."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever outlives its references, such as a process."""
+
+
+class Model(ModelFront, Generic[S]):
+    """Apart from `scorer`, these run in the core's pass, and return when the device is done."""
+
+    costs: Costs
 
     def anticipate(self, persona: Any, options: SessionOptions, text: str, final: bool) -> Callable[[], None] | None:
         """Begin to synthesise the opening of a text that a stream may soon be given. It never blocks.
@@ -227,15 +232,9 @@ class Model(ABC, Generic[S]):
         """For a model that `has_codes`. `sides` are the agent's and the user's, of one length."""
         raise NotImplementedError
 
-    def warm_up(self) -> None:
-        """Before a server's first call: do now what would otherwise hold up the others when a caller first needs it."""
-
     def is_fatal(self, error: Exception) -> bool:
         """Whether this failure has left the device unusable for every call."""
         return False
-
-    def close(self) -> None:
-        """Release whatever outlives its references, such as a process."""
 
 
 class PagedModel(Model[S]):

@@ -30,8 +30,21 @@ def _as_urls(value: Any) -> tuple[str, ...]:
     return tuple(map(str, value)) if isinstance(value, list | tuple) else (str(value),)
 
 
+def _as_devices(value: Any) -> list[str]:
+    return [each.strip() for each in ",".join(_as_urls(value)).split(",")]
+
+
+def _is_devices(value: Any) -> bool:
+    gpus = [f"{each}:0" if each == "cuda" else each for each in _as_devices(value) if each != "cpu"]
+    return all(each.startswith(("cuda:", "cpu:")) for each in gpus) and len(set(gpus)) == len(gpus)
+
+
 BITS, GIGABYTES = choice(16, 8, 4), number(0, 100_000)
-DEVICE = Rule('"cpu", "cuda" or "cuda:N"', lambda value: str(value).split(":")[0] in ("cpu", "cuda"), str)
+DEVICE = Rule(
+    '"cpu", "cuda" or "cuda:N", or several different GPUs with commas',
+    _is_devices,
+    lambda value: ",".join(_as_devices(value)),
+)
 URLS = Rule(
     "an http:// or https:// URL, or a list of them",
     lambda value: bool(_as_urls(value)) and all(re.fullmatch(r"https?://[^\s/]+\S*", url) for url in _as_urls(value)),
@@ -77,7 +90,9 @@ def backend(default: Any, rule: Rule, flag: str, help: str, *tags: str) -> Any:
 
 @dataclass(frozen=True)
 class EngineOptions:
-    device: str | None = personaplex(None, DEVICE, "--device", "cpu, cuda or cuda:N (default: a GPU if there is one)")
+    device: str | None = personaplex(
+        None, DEVICE, "--device", "cpu, cuda or cuda:N; serve takes several (default: a GPU)"
+    )
     dtype: Literal["float32", "bfloat16", "float16"] | None = personaplex(
         None,
         choice("float32", "bfloat16", "float16"),
@@ -140,6 +155,17 @@ class EngineOptions:
     agent: Callable[..., Any] | str | None = option(
         None, AGENT, "--agent FILE:NAME", "an async function that takes each call, such as clinic.py:clinic", "server"
     )
+    frontends: int | None = option(
+        None,
+        integer(1, 256),
+        "--frontends N",
+        "processes for sockets and agents (default: what the calls need)",
+        "server",
+    )
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return tuple(self.device.split(",")) if self.device else ()
 
     @property
     def has_chat_model(self) -> bool:
@@ -161,6 +187,10 @@ def engine_options(given: Mapping[str, Any]) -> EngineOptions:
         problem = "Give transcriber or stt_url, not both. The server's model is stt_model."
     elif options.stt_model and not options.stt_url:
         problem = "stt_model needs stt_url. For a model that runs here, give transcriber."
+    elif options.max_sessions and options.max_sessions < max(options.frontends or 1, len(options.devices)):
+        problem = (
+            "max_sessions is for the whole server, so it must be at least the number of front ends and of devices."
+        )
     elif options.record_keys and not options.record:
         problem = "record_keys needs record, the folder for recordings."
     else:

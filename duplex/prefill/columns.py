@@ -30,7 +30,7 @@ def initial_frame(text_card: int) -> Tokens:
 
 def held_frames(count: int) -> Tokens:
     """Frames in which the agent is silent and the user's codes are yet to be filled in."""
-    return np.tile([PAD, *SILENCE, *[UNKNOWN] * CODES], (count, 1))
+    return np.array([[PAD, *SILENCE, *[UNKNOWN] * CODES]]).repeat(count, 0)
 
 
 def to_columns(frames: Tokens) -> Tokens:

@@ -8,6 +8,8 @@ from duplex.frames import Tokens
 from duplex.prefill.columns import DELAYED, STREAMS, UNKNOWN, USER, held_frames, to_columns
 from duplex.prefill.persona import Persona
 
+HELD, OPEN = held_frames(1)[0], np.full(STREAMS, UNKNOWN)
+
 
 class Tape:
     """A call's frames, in order: those in the cache, those that wait for prefill, then `pending`.
@@ -21,7 +23,7 @@ class Tape:
         self._recent: deque[Tokens] = deque(maxlen=kept)
         self._to_prefill: Tokens
         self.elapsed = 0  # frames completed since the persona; with the seed, it decides the random draws
-        self.pending = held_frames(1)[0]
+        self.pending = HELD.copy()
         self.restart(persona, context)
         # An agent that may speak at once needs a step, not prefill, for the persona's last frame: that step samples
         # the first tokens of the conversation.
@@ -35,7 +37,7 @@ class Tape:
             self._recent.pop()
         recent = self.recent
         room = max(0, context - len(persona.frames))
-        self._previous = self._initial
+        self.previous = self._initial
         self._to_prefill = np.concatenate([persona.frames, recent[max(0, len(recent) - room) :]])
         if len(self._to_prefill):
             self._to_prefill[0] = self._initial
@@ -54,12 +56,12 @@ class Tape:
     @property
     def at_first_frame(self) -> bool:
         """Whether the pending frame is frame 0, which has start-of-sequence tokens and so no audio."""
-        return bool(self.pending[0] == self._initial[0])
+        return bool(self.pending.item(0) == self._initial.item(0))
 
     def read(self, count: int) -> Tokens:
         """Take the next `count` frames that wait for prefill, as columns."""
-        frames = np.concatenate([self._previous[None], self._to_prefill[:count]])
-        self._previous, self._to_prefill = frames[-1], self._to_prefill[count:]
+        frames = np.concatenate([self.previous[None], self._to_prefill[:count]])
+        self.previous, self._to_prefill = frames[-1], self._to_prefill[count:]
         return to_columns(frames)
 
     def add_user_codes(self, codes: Tokens) -> None:
@@ -74,27 +76,27 @@ class Tape:
         self._to_prefill = np.concatenate([self._to_prefill, frames])
         self._recent.extend(frames)
         self.elapsed += len(frames)
-        self.pending = held_frames(1)[0]
+        self.pending = HELD.copy()
 
     def hold_pending(self) -> None:
         if not self.at_first_frame:
-            self.pending = held_frames(1)[0]
+            self.pending = HELD.copy()
 
     def column(self) -> Tokens:
         """What the next step reads. The user's first code is UNKNOWN until that step encodes it."""
-        return np.where(DELAYED, self._previous, self.pending)
+        return np.where(DELAYED, self.previous, self.pending)
 
-    def complete(self, predicted: Tokens, user_codes: Tokens, held: bool) -> Tokens:
+    def complete(self, tokens: Tokens, held: bool) -> Tokens:
         """Take a step's results and return the frame that they complete.
 
-        `predicted` is the text and first code of the next frame, then the other codes of this one.
+        `tokens` has the text and first code of the next frame, then the other codes of this one, and the user's.
         """
-        frame = np.where(self.pending == UNKNOWN, np.concatenate([predicted, user_codes]), self.pending)
+        frame = np.where(self.pending == UNKNOWN, tokens, self.pending)
         if not self._opening:
             self._recent.append(frame)
         self._opening = False
         self.elapsed += 1
-        self._previous = frame
-        self.pending = held_frames(1)[0] if held else np.full(STREAMS, UNKNOWN)
-        self.pending[:2] = predicted[:2]
+        self.previous = frame
+        self.pending = (HELD if held else OPEN).copy()
+        self.pending[:2] = tokens[:2]
         return frame

@@ -64,7 +64,7 @@ class Call:
         self._unconfirmed = self._unconfirmed_chars = 0  # requests with ops that the core has not reported on
         self._demand = Demand(Phase.CONNECTING)  # the last that was sent
         self._step: Step | None = None  # that the core has
-        self._recalling = self._backlogged = False
+        self._recalling = self._backlogged = self._at_rest = False
 
     def is_live_beside(self, share: Share) -> bool:
         return self.realtime and self._arrival.share is not share
@@ -94,7 +94,9 @@ class Call:
     def advance(self, now: float) -> Request | None:
         """Work through the input until a frame needs a step, or there is no more. Returns any news for the core."""
         mailbox, conversation = self.mailbox, self.conversation
-        self.has_work, self.wake_at = bool(self.undetected), math.inf
+        if self._at_rest and self._take_quiet_frame(now):
+            return None
+        self.has_work, self.wake_at, self._at_rest = bool(self.undetected), math.inf, False
         if self.undetected:  # a burst is detected whole, since what is skipped depends on what follows
             return None
         self._hand_over()
@@ -114,10 +116,28 @@ class Call:
                 paused = self._take_input(now).reader_behind
             self.has_work = paused or conversation.has_work
             self.wake_at = self._held_until if self._held_until >= now else math.inf if paused else conversation.wake_at
+            self._at_rest = (
+                self._takes_turns and not self.has_work and self._held_until < now and conversation.is_at_rest
+            )
         mailbox.inbox.keep_only(conversation.queued)
         if conversation.over:  # the agent's pipeline closes the outbox, once it has caught up
             mailbox.close() if mailbox.agent_events is None else mailbox.agent_events.close()
         return self._request()
+
+    def _take_quiet_frame(self, now: float) -> bool:
+        """The short way, for one frame with no speech in it and nothing else to do. Returns whether it was that."""
+        collected, mailbox = self._collected, self.mailbox
+        is_quiet = len(collected) == len(self._speech_ms) == 1 and not self._speech_ms[0]
+        if not is_quiet or self.has_work or self.wake_at <= now or mailbox.away or mailbox.outbox.full:
+            return False
+        frame = collected.pop()
+        assert isinstance(frame, InputFrame)
+        self._stopwatch.arrived(frame)
+        self.conversation.hear_quiet(Frame(*frame, self._speech_ms.pop()))
+        if self._arrival.recording:
+            self._dispatch(now)
+        mailbox.inbox.keep_only(0)
+        return True
 
     def _take_input(self, now: float) -> Status:
         conversation, status = self.conversation, self._status()

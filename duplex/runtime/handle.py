@@ -56,9 +56,9 @@ class CallHandle(Link):
         self.setup = runtime.setup(self.options)
         self.hanging_up = False
         self._runtime, self._max_items, self._rights = runtime, max_items, rights or Rights()
-        self._thread = runtime.thread
+        self._runner = runtime.runner
         self.outbox.observers.append(runtime.count_failure)
-        self._mailbox = Mailbox(self.id, self.outbox, self._thread.wake)
+        self._mailbox = Mailbox(self.id, self.outbox, self._runner.wake)
         self._share, self._temperature = current_share(), options.get("text_temperature")
         self._pipeline: Pipeline | None = None
         self._pipeline_task: asyncio.Task[None] | None = None
@@ -92,7 +92,7 @@ class CallHandle(Link):
             self._pipeline_task = asyncio.create_task(metered(self._run_pipeline(self._pipeline)))
         recorder = runtime.recorder if setup.recorded else None
         recording = Recording(recorder, self.id, self.options, runtime.info, self.outbox) if recorder else None
-        self._thread.submit(
+        self._runner.submit(
             Arrival(mailbox, self.options, persona, setup, recording, self._share, runtime.is_recovering)
         )
         await self.outbox.changed.wait_until(lambda: mailbox.ready or self.closed)
@@ -114,7 +114,7 @@ class CallHandle(Link):
     def end(self, error: DuplexError | None) -> None:
         """At once, whatever is being said."""
         self._mailbox.close(error)
-        self._thread.wake()
+        self._runner.wake()
 
     @property
     def closed(self) -> bool:
@@ -137,7 +137,7 @@ class CallHandle(Link):
     def set_away(self, away: bool) -> None:
         """The call stands still meanwhile, so that its caller misses nothing and does not come back to stale audio."""
         self._mailbox.away = away
-        self._thread.wake()
+        self._runner.wake()
 
     # Commands
 

@@ -1,35 +1,34 @@
 """How many calls a front end has time for: their sockets, speech detection, turns and agents share one interpreter."""
 
+import contextlib
+import time
 from collections.abc import Callable
+from pathlib import Path
 
 from duplex.frames import FRAME_S
 from duplex.scheduler.admission import Room
+from duplex.scheduler.host import CpuPerFrame
 
-ASSUMED_S = 850e-6  # for each frame of each call, until it has been measured: what a slow server core takes
+# For each frame of each call, until it has been measured: what a slow core takes, without a chat model and with one.
+ASSUMED_S, ASSUMED_WITH_CHAT_S = 750e-6, 1590e-6
 LIMIT_S = 0.8 * FRAME_S
-SAMPLE_FRAMES, SAMPLE_S = 2000, 4.0  # which takes 40 live calls. With fewer, a frame has no batch to share its costs
+WAITING_COUNTS = 0.5  # some of the wait for a processor is only the price of sharing one
 
 
-class HostLoad:
-    """`cpu_seconds` is the CPU time of all of the process's threads so far, apart from the model's."""
+def busy_seconds() -> float:
+    """The CPU time of all of this process's threads, and part of the time that its first has waited for a processor.
 
-    def __init__(self, cpu_seconds: Callable[[], float]) -> None:
-        self.per_frame = ASSUMED_S
-        self._cpu_seconds = cpu_seconds
-        self._sample: tuple[float, float, int] | None = None  # the time, the CPU time, and the frames taken by then
+    CPU time alone stops rising when the machine has none left to give.
+    """
+    with contextlib.suppress(OSError, IndexError):
+        return time.process_time() + WAITING_COUNTS * int(Path("/proc/self/schedstat").read_text().split()[1]) / 1e9
+    return time.process_time()
 
-    def update(self, now: float, frames: int) -> None:
-        began, cpu_before, frames_before = self._sample = self._sample or (now, self._cpu_seconds(), frames)
-        if frames - frames_before < SAMPLE_FRAMES and now - began <= SAMPLE_S:
-            return
-        self._sample = _, cpu, _ = now, self._cpu_seconds(), frames
-        if now - began <= SAMPLE_S:
-            measured = (cpu - cpu_before) / (frames - frames_before)
-            self.per_frame += 0.5 * (min(measured, 2 * self.per_frame) - self.per_frame)
-        else:  # a high figure would keep away the calls that could correct it
-            faded = ASSUMED_S + 0.5 ** ((now - began) / SAMPLE_S) * (self.per_frame - ASSUMED_S)
-            self.per_frame = min(self.per_frame, faded)
+
+class HostLoad(CpuPerFrame):
+    def __init__(self, busy: Callable[[], float], chats: bool) -> None:
+        super().__init__(busy, ASSUMED_WITH_CHAT_S if chats else ASSUMED_S)
 
     def room(self, live_calls: int) -> Room:
-        why = f"with one more call the host would need {(live_calls + 1) * self.per_frame * 1000:.0f} ms of each frame"
-        return Room.counted(live_calls, max(1, int(LIMIT_S / self.per_frame)), why)
+        why = f"with one more call the host would need {(live_calls + 1) * self.seconds * 1000:.0f} ms of each frame"
+        return Room.counted(live_calls, max(1, int(LIMIT_S / self.seconds)), why)

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,11 +16,12 @@ from duplex.backends.base import Backend
 from duplex.backends.pool import Backends
 from duplex.errors import DuplexError, needs_engine
 from duplex.events import ClientEvent, ErrorEvent
-from duplex.models.base import Model, ModelInfo, Scorer, Scores
+from duplex.models.base import Model, ModelFront, ModelInfo, Scorer, Scores
 from duplex.options import EngineOptions, SessionOptions
+from duplex.runtime.cores import RemoteCores
 from duplex.runtime.load import load_model
 from duplex.runtime.recorder import CLIP, Recorder
-from duplex.runtime.thread import WorkerThread
+from duplex.runtime.runners import LoopRunner, Runner, ThreadRunner
 from duplex.runtime.vad import load_detector
 from duplex.runtime.worker import Worker
 from duplex.scheduler.admission import Room, tightest
@@ -36,21 +38,23 @@ log = logging.getLogger("duplex")
 
 
 class Parts(NamedTuple):
-    model: Model[Any]
-    thread: WorkerThread
+    model: ModelFront
+    runner: Runner
     backends: Backends
 
 
 class Runtime:
     """`model` is a name, or a model that is already loaded."""
 
-    def __init__(self, model: str | Model[Any] | None, options: EngineOptions) -> None:
+    def __init__(self, model: str | Model[Any] | RemoteCores | None, options: EngineOptions) -> None:
         self.options, self._source = options, model
         self.recorder = None if options.record is None else Recorder(options.record, options.record_keys)
         self.tools = EngineTools()
         self.started = False
         self.connecting = 0  # calls whose personas are being prepared
         self.failures = dict.fromkeys(FAILED.values(), 0)  # that reached a call, by backend
+        self.supervisor: Path | None = None  # its socket, if this is one of a server's front ends
+        self.shared_health: list[Health] = []  # of that supervisor's children
         self._loaded: Parts | None = None
         self._stack = contextlib.AsyncExitStack()
 
@@ -58,18 +62,24 @@ class Runtime:
 
     def load(self) -> ModelInfo:
         """`start` does this on another thread. A command does it first on its own, where Ctrl-C can stop a download."""
+        if (self.options.frontends or 1) > 1 or len(self.options.devices) > 1:
+            message = "Several front ends or devices take several processes, which only `duplex serve` starts."
+            raise DuplexError("invalid_option", message)
         if not self._loaded:
             try:
-                model = self._source if isinstance(self._source, Model) else load_model(self._source, self.options)
+                model = load_model(source, self.options) if isinstance(source := self._source, str | None) else source
             except ModuleNotFoundError as error:
                 raise needs_engine(error) from None
             try:
                 detector = load_detector(self.options.detector)
-                backends = Backends(self.options, detector.hears_voices, model.info.needs_answerer)
+                backends = Backends(self.options, detector.hears_voices, model.info.needs_answerer, self.supervisor)
             except BaseException:
                 model.close()
                 raise
-            self._loaded = Parts(model, WorkerThread(model, detector), backends)
+            if isinstance(model, Model) and not self.supervisor:
+                self._loaded = Parts(model, ThreadRunner(model, detector, bool(backends.chat)), backends)
+            else:
+                self._loaded = Parts(model, LoopRunner(model, detector, bool(backends.chat)), backends)
         return self.info
 
     async def start(self) -> None:
@@ -81,6 +91,7 @@ class Runtime:
             await asyncio.shield(loading)
         finally:
             await asyncio.wait([loading])  # a thread cannot be cancelled, and what it loads has to be closed
+        await self.runner.start()
         if self.recorder:
             self._stack.callback(self.recorder.close)
             self.recorder.start()
@@ -101,8 +112,8 @@ class Runtime:
         parts, self._loaded, self.started = self._loaded, None, False
         async with self._stack:
             if parts:
-                parts.thread.fail(DuplexError("engine_stopped", "The engine has stopped."))
-                await asyncio.to_thread(parts.thread.join)
+                parts.runner.fail(DuplexError("engine_stopped", "The engine has stopped."))
+                await asyncio.to_thread(parts.runner.join)
                 await asyncio.to_thread(parts.model.close)
                 await parts.backends.aclose()
 
@@ -115,17 +126,16 @@ class Runtime:
         return self._loaded
 
     @property
-    def model(self) -> Model[Any]:
-        """Outside the core, only for the methods that take and give values."""
+    def model(self) -> ModelFront:
         return self._parts.model
 
     @property
-    def thread(self) -> WorkerThread:
-        return self._parts.thread
+    def runner(self) -> Runner:
+        return self._parts.runner
 
     @property
     def worker(self) -> Worker:
-        return self.thread.worker
+        return self.runner.worker
 
     @property
     def backends(self) -> Backends:
@@ -142,7 +152,11 @@ class Runtime:
         )
 
     @property
-    def health(self) -> list[Health]:
+    def shares_cores(self) -> bool:
+        return isinstance(self.model, RemoteCores)
+
+    @property
+    def own_health(self) -> list[Health]:
         parts = self._loaded
         return [*(process.health for process in parts.model.processes), *parts.backends.health] if parts else []
 
@@ -152,7 +166,7 @@ class Runtime:
             self.failures[FAILED[event.code]] += 1
 
     def is_recovering(self) -> bool:
-        return any(each.essential and each.recovering for each in self.health)
+        return any(each.essential and each.recovering for each in (*self.own_health, *self.shared_health))
 
     def has_other_live_calls(self, share: Share) -> bool:
         return any(call.is_live_beside(share) for call in list(self.worker.calls.values()))
@@ -185,8 +199,8 @@ class Runtime:
 
     def room(self, options: SessionOptions) -> Room:
         """Whether the engine would take a call with these options now."""
-        if self.thread.failure:
-            return Room(1, self.thread.failure)
+        if self.runner.failure:
+            return Room(1, self.runner.failure)
         connecting = Room.counted(self.connecting, 2 * self.model.capacity.sessions, "too many calls are connecting")
         setup = self.setup(options)
         room = tightest(self.worker.room(options), self.backends.room() if setup.transcribed else Room(), connecting)
@@ -220,13 +234,14 @@ class Runtime:
         self, recording: tuple[Any, ...], options: SessionOptions, progress: Callable[[float], object]
     ) -> Scores:
         """`recording` is `read_dialogue`'s arguments. `progress` is called on this event loop."""
-        info, thread, loop = self.model.info, self.thread, asyncio.get_running_loop()
+        info, runner, loop = self.model.info, self.runner, asyncio.get_running_loop()
+        assert isinstance(runner, ThreadRunner)
         if not info.has_codes:
             raise DuplexError("invalid_option", f"Scoring needs PersonaPlex or Moshi, and not {info.name}.")
         info.require_adapter(options.lora)
         async with self._scoring:
             scorer = await asyncio.to_thread(self._scorer, recording, options)
-            result = thread.score(scorer, lambda done: loop.call_soon_threadsafe(progress, done))
+            result = runner.score(scorer, lambda done: loop.call_soon_threadsafe(progress, done))
             scores = await asyncio.wrap_future(result)
         if not all(np.isfinite(each).all() for each in (scores.audio, scores.text) if each is not None):
             raise DuplexError("internal_error", "The model's numbers overflowed on this recording.")
@@ -236,6 +251,7 @@ class Runtime:
         from duplex.runtime.dialogue import read_dialogue  # the engine alone does not need msgspec
 
         model, dialogue = self.model, read_dialogue(*recording)
+        assert isinstance(model, Model)
         if options.prompt and not model.info.takes_prompt:
             raise DuplexError("invalid_option", f"{model.info.name} takes no prompt.")
         voice = options.voice or dialogue.voice

@@ -18,4 +18,4 @@ class Snapshot(NamedTuple):
 
     calls: dict[str, int]  # by turn state
     stats: CallStats
-    core: CoreSnapshot
+    cores: list[CoreSnapshot]

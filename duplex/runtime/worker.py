@@ -2,19 +2,19 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
-from duplex.core.core import Core
 from duplex.core.messages import Close, Failed, FromCore, Open, ToCore
 from duplex.errors import DuplexError, call_failed
 from duplex.frames import FRAME_S
-from duplex.models.base import Model
+from duplex.models.base import ModelInfo
 from duplex.options import SessionOptions
 from duplex.runtime.call import Arrival, Call
+from duplex.runtime.cores import Cores, Send
 from duplex.runtime.host import HostLoad
 from duplex.runtime.stats import CallStats, Snapshot
 from duplex.runtime.vad import OneAtATime, SpeechDetector
 from duplex.scheduler.admission import Room, Wanted, tightest
+from duplex.scheduler.measure import Clock
 from duplex.system.failures import log_failure
 from duplex.system.signal import gathered_wakeups
 from duplex.turns.table import State
@@ -22,30 +22,36 @@ from duplex.turns.table import State
 DETECT_ROUNDS = 16  # frames of one call that a pass detects speech in, so that a burst cannot hold up the others
 NEARLY_FULL = 0.99
 # A pass visits every call, so with many calls and a quick model, frames gather for a moment and share one.
-GATHER_S_PER_CALL, MAX_GATHER_S = 80e-6, 0.008
+GATHER_SHARE, MAX_GATHER_S = 0.15, 0.008  # the share is of the host's time for a frame of every call
 
 
 class Worker:
-    """Has no thread of its own: `WorkerThread` gives it one, and tests and the simulator give it a virtual clock."""
+    """Has no thread of its own: a `Runner` runs its passes, and tests and the simulator give it a virtual clock."""
 
     def __init__(
-        self, model: Model[Any], detector: SpeechDetector, clock: Callable[[], float], cpu: Callable[[], float]
+        self,
+        info: ModelInfo,
+        cores: Callable[[Send], Cores],
+        detector: SpeechDetector,
+        clock: Clock,
+        busy: Clock,
+        chats: bool = False,
     ) -> None:
-        self.core = Core(model, clock, cpu, send=self._take_reports)
-        self.host = HostLoad(lambda: cpu() - self.core.stats.model_cpu_seconds)
+        """`cores` is given the function that takes their reports."""
+        self.core = cores(self.take_reports)
+        self.host = HostLoad(lambda: busy() - self.core.model_cpu_seconds, chats)
         self.calls: dict[str, Call] = {}
         self.arrivals: deque[Arrival] = deque()  # any thread may append
         self.stats = CallStats()
-        self._info, self._clock = model.info, clock
-        self._detector = OneAtATime(detector) if model.info.batch_invariant else detector
+        self._info, self._clock = info, clock
+        self._detector = OneAtATime(detector) if info.batch_invariant else detector
         self._unblocked: list[Call] = []  # by the core's latest reports
 
     def run_pass(self) -> bool:
         """Returns whether to run another at once. If not, wait for input or for `wake_at`."""
         messages = self._admit_and_retire()
         now = self._clock()
-        self.host.update(now, self.stats.input_frames)
-        self.core.model.costs.host = self.host.per_frame
+        self.core.share_interpreter(self.host.update(now, self.stats.input_frames))
         awake = [
             call for call in self.calls.values() if call.has_work or call.mailbox.inbox.items or call.wake_at <= now
         ]
@@ -60,24 +66,26 @@ class Worker:
 
     def gather_until(self, started: float) -> float:
         """When the pass after the one that `started` may begin, however soon there is input."""
-        return min(started + min(GATHER_S_PER_CALL * len(self.calls), MAX_GATHER_S), self.core.can_wait_until)
+        return min(
+            started + min(GATHER_SHARE * self.host.seconds * len(self.calls), MAX_GATHER_S), self.core.can_wait_until
+        )
 
     def wake_at(self) -> float:
         return min(self._clock() + FRAME_S, self.core.wake_at, *(call.wake_at for call in self.calls.values()))
 
     def room(self, options: SessionOptions) -> Room:
         """Any thread may ask. While a call that has ended still has its seat, say yes, and let the core decide."""
-        leaving = len(self.calls) < len(self.core.seats) or any(
-            c.mailbox.outbox.closed for c in list(self.calls.values())
+        leaving = len(self.calls) < self.core.seated or any(c.mailbox.outbox.closed for c in list(self.calls.values()))
+        room = tightest(
+            self.core.room(Wanted(options.mode == "duplex", options.window_s)), self.host.room(self._live_calls)
         )
-        load = self.core.scheduler.load()
-        room = tightest(load.room(Wanted(options.mode == "duplex", options.window_s)), self.host.room(self._live_calls))
-        return Room(min(room.fullness, NEARLY_FULL)) if leaving else room
+        may_free_up = leaving and not (room.refusal and room.refusal.code != "server_full")
+        return Room(min(room.fullness, NEARLY_FULL)) if may_free_up else room
 
     def snapshot(self) -> Snapshot:
         """Any thread may ask."""
         states = [call.conversation.state for call in list(self.calls.values())]
-        return Snapshot({state.name.lower(): states.count(state) for state in State}, self.stats, self.core.snapshot())
+        return Snapshot({state.name.lower(): states.count(state) for state in State}, self.stats, self.core.snapshots())
 
     def close_all(self, error: DuplexError) -> None:
         """From any thread."""
@@ -85,7 +93,6 @@ class Worker:
             arrival.mailbox.close(error)
         for call in list(self.calls.values()):
             call.mailbox.close(error)
-        self.core.scoring.fail(error)
 
     def _admit_and_retire(self) -> list[ToCore]:
         arrivals = self.arrivals.copy()  # first, since they may count on the place of a call that has just ended
@@ -133,7 +140,8 @@ class Worker:
                     self._fail(call)
         return requests
 
-    def _take_reports(self, reports: list[FromCore]) -> None:
+    def take_reports(self, reports: list[FromCore]) -> bool:
+        """Returns whether any call now needs a pass."""
         with gathered_wakeups():
             for report in reports:
                 if (call := self.calls.get(report.call_id)) is None:  # it has hung up meanwhile
@@ -147,6 +155,7 @@ class Worker:
                     self._fail(call)
                 if call.has_work or call.mailbox.outbox.closed:
                     self._unblocked.append(call)
+        return bool(self._unblocked)
 
     def _fail(self, *calls: Call) -> None:
         log_failure("A failure ended these sessions: %s", ", ".join(call.mailbox.id for call in calls))

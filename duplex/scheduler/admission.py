@@ -17,8 +17,13 @@ from duplex.scheduler.job import REPLY_FRAMES, Capacity, Job, Phase
 
 SPEAKING_SHARE = 0.4  # of `turn` calls, at any moment. About as many are listening
 SPREAD = 2  # standard deviations above that, for which there must be rows. Beyond them, replies queue
-USUAL_LENGTH = 0.4  # of a window: the average among calls of two minutes. A shorter call is priced at this
+TWO_STEPS = 0.75  # of a frame, under the heaviest load. The rest is the host's, and the margin
+USUAL_LENGTH = (
+    0.4  # of a window: the average among calls of two minutes. Calls that are shorter on average are priced at it
+)
 USUAL_PERSONA = 250  # frames, for where a call's own is not known yet
+COPIES_A_TURN = 3  # of a parked page: it comes back, another makes way, and some pauses were not the turn's end
+SWAP_PAGES = 8  # kept free, so that two calls that cannot be dropped can trade places
 TURN_S = 10.0  # from one of a call's replies to the next
 RETRY_AFTER_S = 5.0
 
@@ -58,7 +63,8 @@ class Census(NamedTuple):
     @classmethod
     def of(cls, jobs: Collection[Job], capacity: Capacity) -> Self:
         def group(members: list[Job]) -> Group:
-            return Group(len(members), sum(_priced_pages(job, capacity) for job in members))
+            usual = sum(min(job.window, usual_pages(capacity.window, capacity.may_drop)) for job in members)
+            return Group(len(members), max(usual, sum(job.wanted_pages for job in members)))
 
         by_mode = [[job for job in jobs if job.always_speaking is is_duplex] for is_duplex in (True, False)]
         live = [[job for job in members if job.realtime] for members in by_mode]
@@ -72,23 +78,34 @@ class Census(NamedTuple):
             return self._replace(
                 duplex=self.duplex.plus(count, window), live_duplex=self.live_duplex.plus(count, window)
             )
-        pages = min(window, max(usual_pages(capacity.window), self.turn.mean_pages))  # it will be like the others
+        pages = min(
+            window, max(usual_pages(capacity.window, capacity.may_drop), self.turn.mean_pages)
+        )  # it will be like the others
         return self._replace(turn=self.turn.plus(count, pages), live_turn=self.live_turn.plus(count, pages))
+
+    @property
+    def listening(self) -> float:
+        return SPEAKING_SHARE * self.live_turn.calls
 
     @property
     def replies(self) -> float:
         """The most that are expected at once."""
-        calls = self.live_turn.calls
-        likely = calls * SPEAKING_SHARE + SPREAD * math.sqrt(calls * SPEAKING_SHARE * (1 - SPEAKING_SHARE))
-        return max(self.replying, min(calls, likely))
+        return max(self.replying, _most_of(self.live_turn.calls, SPEAKING_SHARE))
 
 
-def usual_pages(window: int) -> int:
-    return round(USUAL_LENGTH * window)
+def _most_of(count: float, chance: float) -> float:
+    """How many of them are at all likely to be in some state at once."""
+    return min(count, count * chance + SPREAD * math.sqrt(count * chance * (1 - chance)))
 
 
-def _priced_pages(job: Job, capacity: Capacity) -> int:
-    return min(job.window, max(usual_pages(capacity.window), job.wanted_pages))
+def spans_for(frames: float) -> int:
+    """That listeners' frames come in. About half are short ones, at a pause."""
+    return math.ceil(2 * frames / SPAN_FRAMES)
+
+
+def usual_pages(window: int, may_drop: bool) -> int:
+    """A call that cannot be dropped must be promised all of its window."""
+    return round(USUAL_LENGTH * window) if may_drop else window
 
 
 class Room(NamedTuple):
@@ -144,7 +161,9 @@ class Load(NamedTuple):
             capacity.pages
         )
         replying = max(min(replying, census.replies * capacity.window), capacity.window if turn.calls else 0)
-        if duplex.pages + replying > capacity.pages or duplex.pages + turn.pages > capacity.pages + capacity.host_pages:
+        if duplex.pages + replying > capacity.pages or duplex.pages + turn.pages > capacity.pages + max(
+            0, capacity.host_pages - SWAP_PAGES * (not capacity.may_drop)
+        ):
             return "its cache memory is taken by other calls"
         if census.live_duplex.calls + census.live_turn.calls == 1:  # there is no deadline that the newcomer could break
             return None
@@ -154,7 +173,7 @@ class Load(NamedTuple):
         if seconds > FRAME_LIMIT_S:
             return f"with one more call a frame could take {seconds * 1000:.0f} ms of its 80"
         parked = max(0, duplex.pages + turn.pages - capacity.pages)
-        if self.costs.move.seconds(2 * parked) > TURN_S / 2:  # in each turn they come back, and others make way
+        if self.costs.move.seconds(COPIES_A_TURN * parked) > TURN_S / 2:
             return "its parked calls could not be brought back in time"
         return None
 
@@ -162,13 +181,13 @@ class Load(NamedTuple):
 def frame_seconds(costs: Costs, census: Census, replies: float, their_pages: float) -> float:
     """The longest that a frame takes, while so many `turn` calls are replying.
 
-    One that arrives just after a step has begun waits that out, and then its own. Between them the two steps have every
-    row once, and read the weights twice.
+    One that arrives just after a step has begun waits that out, and then its own. The two read the weights twice. They
+    have the rows that arrive in most of a frame, which of a few calls may well be all.
     """
     rows, pages = census.live_duplex.calls + replies, census.live_duplex.pages + their_pages
-    listening = min(census.live_turn.calls - replies, SPEAKING_SHARE * census.live_turn.calls)
-    spans = math.ceil(2 * listening / SPAN_FRAMES)  # about half are short ones, at a pause
-    pages += spans * census.live_turn.mean_pages
+    share = _most_of(rows, TWO_STEPS) / max(rows, 1e-9)
+    listening = share * min(census.live_turn.calls - replies, census.listening)
+    rows, pages = share * rows, share * pages + spans_for(listening) * census.live_turn.mean_pages
     piggyback = costs.piggyback_for(listening / 2)
     seconds = 2 * costs.step.seconds(costs.step_units(rows / 2, pages / 2, piggyback)) + costs.handling_seconds(rows)
     if listening and not piggyback:

@@ -2,7 +2,7 @@
 
 from duplex.cache.pages import PAGE, pages_for
 from duplex.scheduler.costs import Cost, Costs
-from duplex.scheduler.job import Job, Phase, Plan
+from duplex.scheduler.job import REPLY_FRAMES, Job, Phase, Plan
 from duplex.scheduler.residency import Residency
 
 SPAN_FRAMES = 8  # a user's frames gather to this many, since a span costs little more than one frame
@@ -36,7 +36,8 @@ def to_encode(job: Job, eagerly: bool = False) -> int:
 
 def to_prefill(job: Job, encoded: int = 0) -> int:
     """`encoded` more frames will be ready in this pass. A call that was dropped stays so until its next turn."""
-    frames = 0 if job.dropped and job.phase is Phase.IDLE else job.to_prefill + encoded
+    stays_dropped = job.dropped and job.phase is Phase.IDLE and job.to_prefill - job.dropped < LONG_BACKLOG
+    frames = 0 if stays_dropped else job.to_prefill + encoded
     if _must_catch_up(job) and encoded == job.demand.to_encode:
         return frames
     return max(0, frames - (job.table.length + frames) % job.chunk)
@@ -64,7 +65,7 @@ def needs_background(job: Job, eagerly: bool = False) -> bool:
     if job.phase is Phase.SCORING:
         return not job.caught_up
     if job.phase is Phase.SPEAKING:
-        return not job.can_step or job.wanted_pages > job.claim + 1
+        return not job.can_step or (job.reserved_frames < REPLY_FRAMES // 2 and job.wanted_pages > job.claim)
     return bool(to_encode(job, eagerly) or to_prefill(job) or (job.parked and job.phase is Phase.EXPECTING))
 
 
@@ -101,7 +102,7 @@ class Background:
             Meter(costs.prefill),
         )
         self._slack = self._hidden = self._now = 0.0
-        self._rationed = True
+        self._rationed, self._unclaimed = True, 0
         self.displaced: list[Job] = []  # by the latest plan
 
     def fill(self, plan: Plan, waiting: list[Job], slack: float, hidden: float, now: float, piggybacks: bool) -> None:
@@ -112,20 +113,21 @@ class Background:
         self._slack, self._hidden, self._now, self._rationed = max(0, slack), hidden, now, not piggybacks
         for meter in self._meters:
             meter.units = 0
-        self.displaced = []
+        self.displaced, self._unclaimed = [], self._residency.unclaimed()
         own_passes = not (piggybacks and plan.steps)
         blocked = False  # an earlier deadline is short of memory, so later ones get none
         in_progress: set[bytes] = set()
         for job in sorted(waiting, key=priority):
-            if job.phase is Phase.SCORING:
-                if not plan.piggyback:
-                    self._plan_scoring(plan, job, blocked)
-                continue
-            encoded = self._plan_encoding(plan, job) if own_passes else 0
-            pages, short = self._find_pages(plan, job, blocked)
-            blocked |= short
-            if self._restore(plan, job, pages) and own_passes:
-                self._plan_prefill(plan, job, encoded, pages, in_progress)
+            claimed = job.claim
+            if job.phase is not Phase.SCORING:
+                encoded = self._plan_encoding(plan, job) if own_passes else 0
+                pages, short = self._find_pages(plan, job, blocked)
+                blocked |= short
+                if self._restore(plan, job, pages) and own_passes:
+                    self._plan_prefill(plan, job, encoded, pages, in_progress)
+            elif not plan.piggyback:
+                self._plan_scoring(plan, job, blocked)
+            self._unclaimed -= job.claim - claimed
 
     def _left(self, for_copying: bool = False) -> float:
         copying = self._move.seconds - self._hidden
@@ -138,7 +140,9 @@ class Background:
 
     def _restore(self, plan: Plan, job: Job, pages: int) -> bool:
         """Returns whether all of its pages will be on the device."""
-        plan.moves += self._residency.restore(job, self._grant(self._move, min(job.parked, pages - job.resident)))
+        if job.parked:
+            count = self._grant(self._move, min(job.parked, pages - job.resident))
+            plan.moves += self._residency.restore(job, count)
         return not job.parked
 
     def _grant_frames(self, meter: Meter, wanted: int, position: int = 0) -> int:
@@ -160,10 +164,10 @@ class Background:
             return job.claim, False
         if speaks and job.reserved is None and not self._may_reply(job):
             return 0, True
-        available = job.claim + (0 if blocked else self._residency.unclaimed())
+        available = job.claim + (0 if blocked else self._unclaimed)
         if available < wanted and not blocked and (_is_urgent(job) or job.dropped or job.phase is Phase.SCORING):
             self._make_room(plan, job, wanted - available)
-            available = job.claim + self._residency.unclaimed()
+            available = job.claim + self._unclaimed
         if available < wanted:
             return (available, True) if _is_urgent(job) else (0, False)
         if speaks:
@@ -195,15 +199,17 @@ class Background:
             for other in self._jobs
             if other.resident and other.reserved is None and other not in busy and _may_park(job, other)
         ]
-        # Among calls in one phase, whichever entered it last is likely to be needed last.
-        for victim in sorted(victims, key=lambda other: (PARKING_ORDER.index(other.phase), -other.due)):
+        # Among calls in one phase, whichever began its turn last is likely to be needed last.
+        for victim in sorted(victims, key=lambda other: (PARKING_ORDER.index(other.phase), -other.since)):
             resident, copies = victim.resident, self._grant(self._move, residency.copies_to_park(victim, count))
             plan.moves += residency.park(victim, count, copies)
             self.displaced.append(victim)
-            if resident - victim.resident < min(count, resident) and residency.host_is_full:
-                if victim.phase is Phase.SCORING:  # it has no tape to go back to
-                    continue
+            is_stuck = resident - victim.resident < min(count, resident) and residency.host_is_full
+            if (
+                is_stuck and residency.may_drop and victim.phase is not Phase.SCORING
+            ):  # a recording has no tape to go back to
                 residency.drop(victim)
+            self._unclaimed += resident - victim.resident
             if (count := count - (resident - victim.resident)) <= 0:
                 return
 
@@ -228,6 +234,8 @@ class Background:
             plan.scoring = min(job.demand.to_encode, MAX_UNITS, self._costs.encode.units_within(self._left()))
             return
         pages, _ = self._find_pages(plan, job, blocked)
+        if pages and self._residency.host_is_full:  # it could not be parked, so it must be able to finish
+            job.reserved = pages
         if self._restore(plan, job, pages) and pages:
             self._residency.share_prefix(job, pages)
             affordable = self._costs.score.units_within(self._left())

@@ -71,7 +71,7 @@ class Costs:
     asynchronous: bool = False  # a GPU steps while it copies pages, and while the host works
     batch_sizes: tuple[int, ...] = ()  # a step is padded to the next of these
     piggybacks: tuple[Piggyback, ...] = ()  # smallest first
-    core: float = 80e-6  # the core's own seconds for a row, while the device waits for it
+    core: float = 200e-6  # the core's own seconds for a row. In a process of its own, it learns them
     host: float = 0.0  # seconds for each frame of each call, of a front end that shares the core's interpreter
     score: Cost = field(init=False)  # a frame
 
@@ -92,8 +92,8 @@ class Costs:
         return self.rows_seconds(pages * self.rows_per_page)
 
     def handling_seconds(self, rows: float) -> float:
-        """The host's part in so many rows' delay. A frame sees half of them launched three times, and then sent."""
-        return rows * (1.5 * self.core + 0.5 * self.host) if self.asynchronous else rows * self.core
+        """The host's part in so many rows' delay. A step's time has some of the core's in it already."""
+        return rows * (0.5 * self.core + 0.5 * self.host * self.asynchronous)
 
     def piggyback_for(self, frames: float) -> Piggyback | None:
         """The smallest that holds so many, or else the largest."""

@@ -1,11 +1,12 @@
 """What the scheduler knows about a call, and what it hands back."""
 
 import enum
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from duplex.cache.pages import PageTable, pages_for, window_pages
+from duplex.cache.pages import PAGE, PageTable, pages_for, window_pages
 from duplex.scheduler.costs import Piggyback
 
 REPLY_FRAMES = 64  # that a reply has pages for in advance. A usual one takes about 50
@@ -17,6 +18,7 @@ class Capacity:
     context: int  # 0 for a model with no cache
     pages: int
     host_pages: int = 0
+    may_drop: bool = True  # a call's pages. Not where prefilling them again would change what the call computes
 
     @property
     def window(self) -> int:
@@ -73,6 +75,7 @@ class Job:
     phase: Phase  # as demanded, except that a long pause falls back to LISTENING
     due: float  # when its background work should be done
     demand: Demand = Demand(Phase.CONNECTING)  # noqa: RUF009
+    since: float = 0.0  # when its turn, or the wait between two, began
     next_frame: float = 0.0  # when the frame after the last one stepped should arrive
     flush: bool = False  # encode its audio now, without waiting for a full span
     reserved: int | None = None  # pages promised while it speaks, once they have been found. A long reply needs more
@@ -115,8 +118,14 @@ class Job:
         return self.pages_after(min(REPLY_FRAMES, self.demand.reply_frames or REPLY_FRAMES) if speaks else 0)
 
     @property
+    def reserved_frames(self) -> float:
+        """How many more frames its reserved pages have room for. A whole window slides, and so never runs out."""
+        table, reserved = self.table, self.reserved or 0
+        return math.inf if reserved >= window_pages(table.context) else (reserved + table.skipped) * PAGE - table.length
+
+    @property
     def caught_up(self) -> bool:
-        return not (self.parked or self.demand.to_encode or self.to_prefill)
+        return not (self.parked or self.demand.to_encode or (self.backlog and self.backlog.to_prefill))
 
     @property
     def can_step(self) -> bool:

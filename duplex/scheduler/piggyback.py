@@ -1,5 +1,6 @@
 """Puts listeners' frames and new personas in a step's own batch, so that no other pass stands between two steps."""
 
+from duplex.scheduler.admission import spans_for
 from duplex.scheduler.background import priority, to_encode, to_prefill
 from duplex.scheduler.costs import Costs
 from duplex.scheduler.job import Job, Phase, Plan
@@ -8,8 +9,10 @@ from duplex.scheduler.residency import Residency
 SEGMENT_FRAMES = 16  # of one call, that the encoder takes in a step
 
 
-def fill_piggyback(plan: Plan, waiting: list[Job], residency: Residency, costs: Costs, slack: float) -> None:
-    """Admission has priced the smallest piggyback with one span, so that much goes whatever the `slack`.
+def fill_piggyback(
+    plan: Plan, waiting: list[Job], residency: Residency, costs: Costs, slack: float, priced: float
+) -> None:
+    """Admission has `priced` each step with so many frames, so they go whatever the `slack`, and at least one span.
 
     The step does not wait for the plan's moves, so its spans take only pages that are free already.
     """
@@ -30,14 +33,14 @@ def fill_piggyback(plan: Plan, waiting: list[Job], residency: Residency, costs: 
         return
 
     wanted = costs.piggyback_for(max(sum(count for _, count in work) for work in (encodes, prefills)))
-    affordable = [each for each in costs.piggybacks if costs.rows_seconds(each.rows) <= slack / 2]
-    assert wanted
-    size = min(wanted, (affordable or costs.piggybacks[:1])[-1])
+    least = costs.piggyback_for(priced)
+    assert wanted and least
+    size = min(wanted, max([least, *(each for each in costs.piggybacks if costs.rows_seconds(each.rows) <= slack)]))
     plan.piggyback, plan.encodes = size, _first(encodes, size.heard)
     slack -= costs.rows_seconds(size.rows)
     for job, count in _first(prefills[: size.spans], size.frames):
         slack -= costs.reading_seconds(len(job.table.pages))
-        if slack < 0 and plan.prefills:
+        if slack < 0 and len(plan.prefills) >= max(1, spans_for(priced)):
             break
         residency.grow(job, count)
         plan.prefills.append((job, count))

@@ -21,7 +21,7 @@ class Residency:
         """`pinned` is told how many host pages are in use, and says how many could be without a wait."""
         self.jobs: list[Job] = []
         self._pinned = pinned or (lambda used: capacity.host_pages)
-        self.drops = 0
+        self.drops, self.may_drop = 0, capacity.may_drop
         self.pool = PagePool(capacity.pages, in_runs)
         self.host = PagePool(capacity.host_pages)
         self.prefixes = PrefixCache(self.pool, min(capacity.pages // 2, MAX_PREFIX_PAGES))
@@ -29,7 +29,8 @@ class Residency:
         self.host_copies: dict[tuple[Job, int], int] = {}
 
     def unclaimed(self) -> int:
-        return self.pool.size - sum(job.claim for job in self.jobs)
+        """Each `claim` is spelt out, since this runs for every call in every step."""
+        return self.pool.size - sum([max(job.reserved or 0, len(job.table.pages) - job.parked) for job in self.jobs])
 
     @property
     def host_is_full(self) -> bool:

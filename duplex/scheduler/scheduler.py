@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from duplex.cache.pages import PAGE, PageTable
-from duplex.scheduler.admission import RETRY_AFTER_S, Census, Load, frame_seconds
+from duplex.scheduler.admission import RETRY_AFTER_S, Census, Load, frame_seconds, spans_for
 from duplex.scheduler.background import Background, needs_background
 from duplex.scheduler.costs import FRAME_LIMIT_S, MARGIN_S, Costs
 from duplex.scheduler.job import Backlog, Capacity, Demand, Job, Phase, Plan
@@ -31,13 +31,19 @@ class Scheduler:
         self._waiting: list[Job] = []  # for background work
         self._speakers: set[Job] = set()  # real-time `turn` calls whose replies have been given a row
         self._background = Background(self.residency, costs)
-        self._census: Census | None = None  # as of the last call to come or go, which is close enough for pricing rows
-        self._now, self._overloaded_until = 0.0, -math.inf
+        self._census: Census | None = None
+        self._now, self._overloaded_until, self._stepped_at = 0.0, -math.inf, -math.inf
 
     def load(self) -> Load:
         """Reads a copy, so any thread may ask."""
         census = Census.of(list(self.jobs), self.capacity)
         return Load(self.capacity, self.costs, census, self._now < self._overloaded_until)
+
+    @property
+    def census(self) -> Census:
+        """As of the last call to come or go, which is close enough for planning."""
+        self._census = self._census or Census.of(self.jobs, self.capacity)
+        return self._census
 
     @property
     def has_speakers(self) -> bool:
@@ -89,6 +95,8 @@ class Scheduler:
             return
         keeps_place = job.phase is Phase.EXPECTING and demand.phase is Phase.SPEAKING
         job.due = min(job.due, now) if keeps_place else now + DUE_S[demand.phase]
+        if {job.phase, demand.phase} != {Phase.LISTENING, Phase.EXPECTING}:
+            job.since = now
         job.phase, job.reserved, job.flush = demand.phase, None, demand.phase is Phase.EXPECTING
         self._speakers.discard(job)
 
@@ -98,14 +106,16 @@ class Scheduler:
         for job, demand in demands.items():
             self._update(job, demand, now)
             self._ready.pop(job, None) if demand.step_due is None else self._ready.update({job: demand.step_due})
-            if job.reserved is not None and len(job.table.pages) + job.table.missing(1) > job.reserved:
+            if job.reserved is not None and job.reserved_frames < 1:
                 job.reserved = None  # its reply has outrun its pages, and must wait for more
         self._waiting = [job for job in dict.fromkeys([*self._waiting, *demands]) if self._still_waits(job, now)]
 
         plan = Plan(self._choose_rows(now))
         for job in plan.steps:
-            self.residency.grow(job, 1)
+            if job.table.length % PAGE == 0:  # the page before is full
+                self.residency.grow(job, 1)
             job.next_frame = self._ready.pop(job)
+        self._stepped_at = now if plan.steps else self._stepped_at
         if any(self._is_held_up(job) and now > job.due + PATIENCE_S for job in self._ready):
             self._overloaded_until = now + RETRY_AFTER_S
         if self._waiting:
@@ -135,18 +145,24 @@ class Scheduler:
         """Admission expects only some calls to speak at once. Beyond what a frame has time for, replies queue."""
         # A call that has stopped sending frames, as when its caller is away, must not keep others waiting.
         self._speakers = {job for job in self._speakers if job in self._ready or now < job.next_frame + PATIENCE_S}
-        census = self._census = self._census or Census.of(self.jobs, self.capacity)
+        census = self.census
         replies, pages = len(self._speakers), sum(job.claim for job in self._speakers)
         for job in sorted(queued, key=lambda job: job.due):
             replies, pages = replies + 1, pages + job.claim
-            has_company = replies + census.live_duplex.calls > 1
-            if has_company and frame_seconds(self.costs, census, replies, pages) > FRAME_LIMIT_S + MARGIN_S / 2:
+            if replies > 1 and frame_seconds(self.costs, census, replies, pages) > FRAME_LIMIT_S + MARGIN_S / 2:
                 return
             self._speakers.add(job)
 
     def _budget(self, live: list[Job]) -> float:
         """A frame that arrives just as this pass begins must wait it out, and still make its own step in time."""
-        return FRAME_LIMIT_S - self._step_seconds(live) - self.costs.handling_seconds(len(live)) if live else math.inf
+        costs, listening = self.costs, self.census.listening / 2
+        pages = sum(len(job.table.pages) for job in live) + spans_for(listening) * self.census.live_turn.mean_pages
+        units = (
+            costs.step_units(len(live), pages, costs.piggyback_for(listening))
+            if costs.piggybacks
+            else self.step_units(Plan(live))
+        )
+        return FRAME_LIMIT_S - costs.step.seconds(units) - costs.handling_seconds(len(live)) if live else math.inf
 
     def _choose_rows(self, now: float) -> list[Job]:
         """Every real-time frame that has a row, and as many others as the budget allows, longest waiting first."""
@@ -172,14 +188,16 @@ class Scheduler:
             longest = max(longest, 2 * least) if len(self.jobs) > 1 else max(LONE_SLICE_S, 8 * least)
         stepping, live = self._step_seconds(plan.steps), self._live()
         # Only frames that arrive during this pass will be in the next step.
-        piggybacks = bool(self.costs.piggybacks and live)
+        piggybacks = bool(self.costs.piggybacks and live and now < self._stepped_at + PATIENCE_S)
         horizon = now + stepping + (SLICE_S if piggybacks else longest)
         arriving = [job for job in live if job.next_frame <= horizon] or live[:1]
         slack = min(self._budget(arriving) - stepping - self.costs.handling_seconds(len(plan.steps)), longest)
         if piggybacks and plan.steps:
             due = min((job.next_frame for job in plan.steps if job.realtime), default=math.inf)
             own = due - MARGIN_S - now - stepping - self.costs.handling_seconds(len(plan.steps))
-            fill_piggyback(plan, self._waiting, self.residency, self.costs, slack := min(slack, own))
+            fill_piggyback(
+                plan, self._waiting, self.residency, self.costs, slack := min(slack, own), self.census.listening / 2
+            )
             longer = self.costs.step.seconds(self.step_units(plan))
             slack, stepping = slack - (longer - stepping), longer
         hidden = max(0, stepping - self.costs.handling_seconds(len(plan.steps))) if self.costs.asynchronous else 0

@@ -29,6 +29,11 @@ def choose_device(wanted: str | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
+def has_gpu() -> bool:
+    """Without starting CUDA, which would take some of its memory."""
+    return torch.cuda.device_count() > 0
+
+
 def why_no_gpu() -> str:
     """Why CUDA is not available, and what to do about it."""
     if not torch.version.cuda:

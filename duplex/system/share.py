@@ -22,6 +22,7 @@ OWN_ON_THREADS = 0.01  # no frame waits for that work, so it lives on the spare 
 BURST_S = 0.02
 WELCOME = 0.05  # for the opening bursts of all new connections, or a caller could reconnect for a fresh one each time
 NEGLIGIBLE_S = 0.0002  # a debt that is not worth a timer
+FRESH_S = 0.0003
 STRETCH_S = 0.001  # of one caller's work, after which the others get a turn
 
 T = TypeVar("T")
@@ -104,7 +105,7 @@ class Share:
 class _ThisThread(threading.local):
     charging: Share | None = None
     began = charged_until = 0.0
-    collecting_s = 0.0
+    collecting_s = read = read_at = 0.0
     unwanted: Callable[[], bool] | None = None  # of the result that `in_thread` waits for
 
 
@@ -117,8 +118,15 @@ def current_share() -> Share | None:
 
 
 def cpu_time() -> float:
-    """This thread's. A full garbage collection falls on whoever happens to be running, so it is left out."""
-    return time.thread_time() - _thread.collecting_s
+    """This thread's. A full garbage collection falls on whoever happens to be running, so it is left out.
+
+    Its clock takes a system call, and a frame reads it a dozen times. So for a moment after each reading, all the time
+    that passes is taken for this thread's.
+    """
+    thread, now = _thread, time.perf_counter()
+    if now - thread.read_at > FRESH_S:
+        thread.read_at, thread.read = now, time.thread_time() - thread.collecting_s
+    return thread.read + now - thread.read_at
 
 
 def _time_collection(phase: str, info: dict[str, int]) -> None:

@@ -22,6 +22,7 @@ from duplex.events import (
 from duplex.frames import AUDIBLE, FRAME_MS, FRAME_S, SILENT_FRAME
 from duplex.models.base import ModelInfo, Output
 from duplex.options import MAX_TEXT_CHARS, SessionOptions
+from duplex.scheduler.background import SPAN_FRAMES
 from duplex.scheduler.job import Demand, Phase
 from duplex.streaming.pacing import Frame, Pacer
 from duplex.turns.failures import Failures
@@ -156,7 +157,19 @@ class Conversation:
             self._input or self._input.ending or self._deferred or self._script.utterance or self._pacer.has_lag
         )
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether a live frame with no speech in it could change nothing but the time. A third of a call's are such."""
+        machine = self._machine
+        is_listening = machine.takes_turns and machine.options.realtime and machine.options.endpointing != "manual"
+        return is_listening and machine.state is State.IDLE and not (self.has_work or self._outcomes or self.over)
+
     # Moving on
+
+    def hear_quiet(self, frame: Frame) -> None:
+        """While it `is_at_rest`, this does all that `receive` and `advance` would."""
+        self._hearing.hear(frame)
+        self._playback.silence()
 
     def advance(self, now: float, status: Status) -> bool:
         """Act on one frame or command. Returns False if there is none that can be taken now."""
@@ -462,7 +475,9 @@ class Conversation:
 
     def _between_replies(self) -> None:
         """Encoding and a new persona would hold up a running reply, so they wait for here."""
-        self._user.release()
+        machine = self._machine
+        goes_on = machine.state is State.USER and not machine.voice.paused and machine.options.realtime
+        self._user.release(SPAN_FRAMES if goes_on else 1)  # the core would wait for as many
         if self._new_persona is not None:
             self._emit(SetPersona(self._new_persona))
             self._new_persona = None

@@ -1,6 +1,7 @@
 """Tells the agent's own voice, come back through the microphone, from the user's."""
 
 import math
+import struct
 from collections import deque
 
 import numpy as np
@@ -19,6 +20,7 @@ CLEAR_MARGIN, NARROW_MARGIN = 6.0, 3.0
 ONGOING_MARGIN, ONGOING_FRAMES = 1.5, 4  # less will do while the user is speaking
 BANDS, BAND_BINS = 80, 4  # 50 Hz each, which keeps a voice's harmonics apart
 _TAPER = np.sqrt(np.hanning(FRAME_SAMPLES)).astype(np.float32)
+_LEVELS = struct.Struct(f"{1 + HISTORY_FRAMES}f")
 
 DECIMATION = 6
 FFT_SIZE = 4608  # holds the decimated history with a frame of padding at each end
@@ -39,7 +41,7 @@ class EchoGate:
         self._powers = np.zeros((HISTORY_FRAMES, BANDS), np.float32)  # of what was played, when last needed
         self._played_since = 0
         self._levels = deque([0.0] * HISTORY_FRAMES, HISTORY_FRAMES)
-        self._memory: deque[tuple[float, ...]] = deque(maxlen=MEMORY_FRAMES)  # the level heard, then `_levels`
+        self._memory: deque[bytes] = deque(maxlen=MEMORY_FRAMES)  # the level heard, then `_levels`
         self._doubted_ms = 0  # in the last frame, which beat only the narrow margin
         self._frames_since = ONGOING_FRAMES  # the user was last heard
 
@@ -53,7 +55,7 @@ class EchoGate:
         """For every frame of the microphone's. Returns the user's speech in it, with any that was in doubt before."""
         reference = max(self._levels)
         if reference > SILENT:
-            self._memory.append((loudness, *self._levels))
+            self._memory.append(_LEVELS.pack(loudness, *self._levels))
         margin = self._margin(pcm, loudness, reference) if speech_ms else 0
         doubted_ms, self._doubted_ms, self._frames_since = self._doubted_ms, 0, self._frames_since + 1
         needed = (
@@ -91,7 +93,7 @@ class EchoGate:
 
     def _gains(self) -> Pcm:
         """One for each delay. What was played in one frame comes back across two."""
-        memory = np.array(self._memory, np.float32)
+        memory = np.frombuffer(b"".join(self._memory), np.float32).reshape(len(self._memory), -1)
         returned = np.hypot(memory[:-1, :1], memory[1:, :1])
         ratios = (returned + 1e-6) / (memory[:-1, 1:] + 1e-9)
         return np.asarray(ratios.min(0, initial=LOUDEST_ECHO))
@@ -100,7 +102,8 @@ class EchoGate:
 def _band_power(pcm: Pcm) -> Pcm:
     """[frames, bands]"""
     spectra = np.fft.rfft(pcm.reshape(-1, FRAME_SAMPLES) * _TAPER)[:, : BANDS * BAND_BINS]
-    return np.asarray((np.abs(spectra) ** 2).reshape(-1, BANDS, BAND_BINS).sum(-1))
+    parts = spectra.view(spectra.real.dtype).reshape(len(spectra), BANDS, -1)
+    return np.asarray(np.einsum("fbi,fbi->fb", parts, parts))
 
 
 def _is_copy(heard: Pcm, history: Pcm) -> bool:

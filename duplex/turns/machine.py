@@ -33,6 +33,7 @@ class TurnMachine:
 
     def __init__(self, options: SessionOptions, script: Script, capabilities: Capabilities, silence_ms: int) -> None:
         self.options, self.capabilities = options, capabilities
+        self.takes_turns = options.mode == "turn"
         self.state = State.IDLE
         self.now_ms = 0  # the end of the latest input frame
         self.voice = Voice()
@@ -59,10 +60,6 @@ class TurnMachine:
     def drain(self) -> list[TurnEvent | WarningEvent | Notice]:
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
-
-    @property
-    def takes_turns(self) -> bool:
-        return self.options.mode == "turn"
 
     @property
     def auto_responds(self) -> bool:

@@ -84,9 +84,9 @@ class UserAudio:
         self.uncommitted.clear()
         self._preroll.clear()
 
-    def release(self) -> None:
-        """Give the model the frames that wait."""
-        if self._waiting:
+    def release(self, at_least: int = 1) -> None:
+        """Give the model the frames that wait, if there are so many."""
+        if len(self._waiting) >= at_least:
             self._emit(Encode(tuple(self._waiting)))
             self.to_encode += len(self._waiting)
             self._waiting.clear()

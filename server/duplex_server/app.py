@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from pathlib import PurePath
 from typing import Any
 
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.requests import Request
@@ -17,17 +17,18 @@ from starlette.staticfiles import StaticFiles
 from starlette.websockets import WebSocket
 
 from duplex import DuplexError, Engine
+from duplex.scheduler.admission import RETRY_AFTER_S
 from duplex.streaming.twilio import PATH as TWILIO_PATH
-from duplex.system.threads import is_out_of_threads
 from duplex_server.access import check_key
 from duplex_server.agents import AgentFunction
 from duplex_server.gateway import Gateway
-from duplex_server.metrics import EngineCollector
+from duplex_server.metrics import StatusCollector
 from duplex_server.protocols.models import model_list
 from duplex_server.routes import sockets, twilio, webrtc
 from duplex_server.routes.http import refusal_response
 from duplex_server.settings import Settings
 from duplex_server.sharing import SharingMiddleware
+from duplex_server.status import whole_status
 
 
 class PublicFiles(StaticFiles):
@@ -54,18 +55,12 @@ def standalone_app(engine: Engine, settings: Settings, agent: AgentFunction | st
 def create_app(gateway: Gateway, lifespan: Any = None) -> Starlette:
     runtime, settings = gateway.runtime, gateway.settings
     socket_routes = sockets.routes(gateway)
-    registry = CollectorRegistry()
-    registry.register(EngineCollector(gateway))
-    ProcessCollector(registry=registry)
 
     async def health(request: Request) -> Response:
-        info, now = runtime.info, runtime.worker.snapshot()
-        steps = list(now.core.stats.recent_steps)
-        failed = runtime.thread.failure or any(each.essential and each.hopeless for each in runtime.health)
-        failed = failed or is_out_of_threads()
+        info, (now, _) = runtime.info, await whole_status(gateway)
         body = {
-            "status": "failed" if failed else "ok",
-            "recovering": [each.role for each in runtime.health if each.recovering],
+            "status": "failed" if now.failed else "ok",
+            "recovering": list({each.role: 0 for each in now.health if each.recovering}),
             "model": info.name,
             "device": info.device,
             "path": info.path,
@@ -73,16 +68,18 @@ def create_app(gateway: Gateway, lifespan: Any = None) -> Starlette:
             "batch_invariant": info.batch_invariant,
             "notice": info.notice,
             "endpointing": runtime.backends.turn_model.capabilities(gateway.transcribes).ends_turns_by,
-            "calls": sum(now.calls.values()),
-            "step_ms": round(statistics.median(seconds for _, seconds in steps) * 1000, 2) if steps else None,
-            "batch_size": statistics.median_low(rows for rows, _ in steps) if steps else None,
+            "calls": sum(count for key, count in now.tally.items() if key[0] == "calls"),
+            "step_ms": round(statistics.median(seconds for _, seconds in now.steps) * 1000, 2) if now.steps else None,
+            "batch_size": statistics.median_low(rows for rows, _ in now.steps) if now.steps else None,
         }
-        return JSONResponse(body, 503 if failed else 200)
+        return JSONResponse(body, 503 if now.failed else 200)
 
     async def ready(request: Request) -> Response:
-        try:
-            gateway.check_ready()
-        except DuplexError as error:
+        """Whether a new call would be admitted, and served promptly."""
+        now, _ = await whole_status(gateway)
+        roles = {each.role: 0 for each in now.health if each.recovering and (each.essential or not each.hopeless)}
+        message = f"Restarting the {' and the '.join(roles)}. Calls are taken, and their replies may be late."
+        if error := now.refusal or (DuplexError("recovering", message, RETRY_AFTER_S) if roles else None):
             return refusal_response(error, ready=False)
         return JSONResponse({"ready": True})
 
@@ -92,7 +89,7 @@ def create_app(gateway: Gateway, lifespan: Any = None) -> Starlette:
 
     async def metrics(request: Request) -> Response:
         check_key(request, settings)
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(StatusCollector(*await whole_status(gateway))), media_type=CONTENT_TYPE_LATEST)
 
     async def refused(request: Request, error: Any) -> Response:
         return refusal_response(error)

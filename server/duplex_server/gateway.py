@@ -17,13 +17,14 @@ from duplex.options import SessionOptions
 from duplex.runtime.handle import CallHandle
 from duplex.runtime.mailbox import new_call_id
 from duplex.runtime.rights import Rights
-from duplex.scheduler.admission import RETRY_AFTER_S, Room, tightest
+from duplex.scheduler.admission import Room, tightest
 from duplex.streaming.buffers import INBOX_ITEMS
 from duplex.streaming.resample import import_av
 from duplex.streaming.twilio import without_phone_fields
 from duplex.system.share import Shares
 from duplex_server.agents import AgentFunction, AgentRun, IncomingCall, Transfer, load_agent
 from duplex_server.settings import Settings
+from duplex_server.siblings import Siblings
 
 MAX_EVENTS = 750  # that wait for a caller: 30 s or more of output
 
@@ -55,12 +56,19 @@ class CallRequest(NamedTuple):
 
 
 class Gateway:
-    def __init__(self, engine: Engine, settings: Settings, agent: AgentFunction | str | None = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        settings: Settings,
+        agent: AgentFunction | str | None = None,
+        siblings: Siblings | None = None,
+    ) -> None:
         self.runtime, self.settings = runtime_of(engine), settings
         agent = agent or self.runtime.options.agent
         self.agent = load_agent(agent) if agent else None
         self.agents: set[asyncio.Task[None]] = set()  # their coroutines, which may run on after their calls
-        self.name = secrets.token_hex(8)  # a load balancer learns it, to send a resumed call back here
+        self.siblings = siblings or Siblings(secrets.token_hex(8))
+        self.name = self.siblings.name  # a load balancer learns it, to send a resumed call back here
         self.shares = Shares(self.runtime.has_other_live_calls)
         self.draining = False
         self.connections = 0
@@ -116,16 +124,6 @@ class Gateway:
         room = self._connection_room(len(self.resumable)) if options is None else self.room(options)
         if room.refusal:
             raise room.refusal
-
-    def check_ready(self) -> None:
-        """Raise unless a new call would be admitted and served promptly."""
-        if error := self.room().refusal:
-            raise error
-        if roles := [
-            each.role for each in self.runtime.health if each.recovering and (each.essential or not each.hopeless)
-        ]:
-            message = f"Restarting the {' and the '.join(roles)}. Calls are taken, and their replies may be late."
-            raise DuplexError("recovering", message, RETRY_AFTER_S)
 
     def count_refusal(self, error: DuplexError) -> None:
         self.refusals[error.code] += 1

@@ -6,6 +6,7 @@ import math
 import os
 import signal
 import socket
+import threading
 import time
 from types import FrameType
 
@@ -19,7 +20,10 @@ from duplex_server.bounds import MAX_HEAD_BYTES, BoundedWebSocket, allow_long_ur
 from duplex_server.gateway import Gateway
 from duplex_server.settings import Settings
 from duplex_server.sharing import paced
+from duplex_server.siblings import Siblings
 from duplex_server.transports.base import FLUSH_S
+
+LEFTOVERS_S = 3.0
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -44,8 +48,10 @@ def bind(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     """SIGTERM lets calls finish. Ctrl-C, or a second SIGTERM, ends them now. Either way callers are told."""
 
-    def __init__(self, engine: Engine, settings: Settings, agent: AgentFunction | None = None) -> None:
-        self.gateway = Gateway(engine, settings, agent)
+    def __init__(
+        self, engine: Engine, settings: Settings, agent: AgentFunction | None = None, siblings: Siblings | None = None
+    ) -> None:
+        self.gateway = Gateway(engine, settings, agent, siblings)
         self._stop_at = math.inf
         certificate, key = settings.certificate or (None, None)
         config = uvicorn.Config(
@@ -76,12 +82,19 @@ class Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         gateway, runtime, now = self.gateway, self.gateway.runtime, time.monotonic()
         if now >= self._stop_at:
-            runtime.thread.fail(DuplexError("server_stopping", "The server is shutting down.", retry_after=1))
+            runtime.runner.fail(DuplexError("server_stopping", "The server is shutting down.", retry_after=1))
         if now >= self._stop_at + FLUSH_S:  # in time for their agents to hear of it
             runtime.tools.abandon()
         is_busy = gateway.connections or gateway.agents or runtime.tools.running
         drained = gateway.draining and (not is_busy or now >= self._stop_at + 2 * FLUSH_S)
         return await super().on_tick(counter) or drained
+
+
+def exit_soon() -> None:
+    """Everything of ours has stopped. An app's task that ignores its cancellation, or a stuck thread, must not stay."""
+    timer = threading.Timer(LEFTOVERS_S, os._exit, [0])
+    timer.daemon = True
+    timer.start()
 
 
 def _is_news(record: logging.LogRecord) -> bool:

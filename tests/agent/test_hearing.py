@@ -82,7 +82,7 @@ async def test_turns_that_wait_for_the_transcriber_go_to_it_together_and_each_ge
         batches.append((turns, Future()))
         return batches[-1][1]
 
-    transcriber.process.submit, transcriber._loaded = submit, SimpleNamespace(batch=3)
+    transcriber.process.submit, transcriber.loaded = submit, SimpleNamespace(batch=3)
     lengths = [1, 2, 3, 4, 5, 6, 50, 50, 50]
     hearing = [asyncio.create_task(transcriber.hear(silence(seconds), Hints())) for seconds in lengths]
     await asyncio.sleep(0)

@@ -44,7 +44,7 @@ async def test_every_turn_is_transcribed_once_answers_never_mix_and_nothing_is_l
         await dawdle(rng)
         return rng.choice(["", "words", "more words"])
 
-    with mock.patch("duplex.backends.pool.make_transcriber", lambda options: ToneTranscriber()):
+    with mock.patch("duplex.backends.pool.make_transcriber", lambda *given: ToneTranscriber()):
         backends, rig = Backends(EngineOptions(answerer=answerer), hears_voices=False), Rig(ScriptedModel())
     backends.transcriber.words = transcribe
 

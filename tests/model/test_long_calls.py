@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from duplex import Engine
+from duplex import DuplexError, Engine
 from duplex.cache.formats import Float
 from duplex.cache.pages import PageTable
 from duplex.cache.store import PageStore
+from duplex.engine import runtime_of
 from duplex.kernels.ops import PLAIN
 from duplex.models.personaplex.attention import Placement, RotaryAttention
 from duplex.models.personaplex.geometry import Stack
@@ -110,3 +111,25 @@ async def test_parked_calls_say_what_they_would_have_said(window_folder, monkeyp
     tight = await three_calls(model)
     assert restored
     np.testing.assert_array_equal(tight, roomy)
+
+
+def test_a_call_with_a_short_window_gets_what_a_model_with_that_context_gives(tiny, window_folder):
+    def audio(model, **options):
+        """Beside a call that has the model's whole window."""
+        stepper = Stepper(model)
+        calls = [stepper.open(model.prepare("", "alto"), greedy=True, **each) for each in (options, {})]
+        stepper.prefill(calls)
+        steps = [stepper.step(calls, [frame] * 2)[0].pcm for frame in (None, *(USER_FRAMES * 3)[:110])]
+        return np.stack(steps), calls[0].job.table
+
+    short, table = audio(tiny, window_s=5)
+    assert table.skipped and table.context == table.pinned + 62
+    np.testing.assert_allclose(short, audio(load(window_folder(table.context)))[0], atol=1e-4)
+
+
+async def test_an_engines_window_is_the_default_and_the_most(tiny_folder):
+    async with Engine(load(tiny_folder), window_s=20, detector="energy") as engine:
+        runtime = runtime_of(engine)
+        assert [runtime.resolve(given).window_s for given in ({}, {"window_s": 10})] == [20, 10]
+        with pytest.raises(DuplexError, match="at most 20"):
+            engine.session(window_s=21)

@@ -15,11 +15,14 @@ from duplex.models.personaplex.budget import GB, Footprint, Formats
 from duplex.models.personaplex.stepper import Stepper
 from duplex.models.personaplex.stream import PersonaPlexStream
 from duplex.prefill.columns import CODES, PAD, SILENCE, TEXT
+from duplex.runtime.vad import load_detector
+from duplex.scheduler.costs import Cost, Costs, Piggyback
 from tests.support.audio import joined, silence
 from tests.support.checkpoints import load
 from tests.support.conversation import converse, loaded, of_type, until
 from tests.support.parrot import STRINGS, asked, encoded, spoken, stored, words
 from tests.support.real_codec import real_codec_model
+from tests.support.virtual import Rig
 
 pytestmark = pytest.mark.models
 both_modes = pytest.mark.parametrize("mode", ["duplex", "turn"])
@@ -117,6 +120,26 @@ async def test_after_parking(parrot, replies):
                     said.append(await until(session, "transcript"))
     assert restore.called
     assert [replies(events) for events in said] == [[words(each)] for each in ("3856", "6583", "3856") * 2]
+
+
+@torch.inference_mode()
+def test_with_its_callers_words_in_another_calls_steps(replies):
+    """As on a GPU. The clock is virtual, so that live calls do not depend on this machine's speed."""
+    model, piggybacked = load("parrot"), []
+    model.runner.add_piggybacks(rooms := [Piggyback(16)])
+    model.costs, start = (
+        Costs(*(Cost(1e-4, 1e-6) for _ in range(4)), piggybacks=tuple(rooms)),
+        model.start_piggybacked_step,
+    )
+    model.start_piggybacked_step = lambda *work: piggybacked.extend(span.count for span in work[3]) or start(*work)
+    rig = Rig(model, load_detector("silero"))
+    duplex = rig.connect(mode="duplex", seed=0).send(asked("925"), at=0.1)
+    rig.run(0.15)
+    turn = rig.connect(mode="turn", prompt="backwards", voice="ljspeech", seed=0).send(asked("41"), at=0.26)
+    rig.finish(duplex.end(), turn.end())
+    assert [replies(each.events) for each in (duplex, turn)] == [[words("925")], [words("14")]] and sum(
+        piggybacked
+    ) > 30
 
 
 @pytest.mark.parametrize("option", ["cache_bits", "weight_bits"])

@@ -1,15 +1,19 @@
 """The parrot behind `duplex serve`."""
 
 import asyncio
+import contextlib
 
 import numpy as np
 import pytest
+import torch
 from websockets.asyncio.client import connect
 
-from duplex import DuplexSession
+from duplex import DuplexError, DuplexSession
+from duplex.models.personaplex.budget import GB, Footprint, Formats
 from tests.server.test_chat import Listener, pages
-from tests.support.cli import REAL, served
-from tests.support.conversation import converse
+from tests.support.checkpoints import load
+from tests.support.cli import REAL, metric, served
+from tests.support.conversation import converse, until
 from tests.support.live import calling
 from tests.support.parrot import asked, spoken, words
 
@@ -20,6 +24,15 @@ async def agent(call):
     async with call.answer(greedy=True) as session:
         async for _ in session:
             pass
+"""
+FATAL_AGENT = """
+import os
+
+async def agent(call):
+    async with call.answer() as session:
+        async for event in session:
+            if event.type == "transcript" and event.text == "die":
+                os.kill(os.getpid(), 9)
 """
 
 
@@ -36,6 +49,38 @@ async def test_on_v1_duplex(server, replies):
     calls = [DuplexSession.connect(server.url, mode=mode, **OFFLINE) for mode in ("duplex", "turn")]
     together = await asyncio.gather(*map(converse, calls, [asked("3856"), asked("925")]))
     assert [replies(events) for events in together] == [[words("3856")], [words("925")]]
+
+
+async def test_through_two_front_ends_and_two_cores_with_calls_parked_prefilled_again_and_killed(tmp_path, replies):
+    """Each core has room for one window, and the host for less than half of one."""
+    sizes = Footprint(load("parrot").network.geometry, Formats(torch.float32, 16, 16), on_gpu=False)
+    (tmp_path / "fatal.py").write_text(FATAL_AGENT)
+    flags = (
+        f"--cache-gb={(3 * sizes.codec_slot + sizes.window + sizes.page) / GB}",
+        f"--host-cache-gb={10 * sizes.page / GB}",
+    )
+    layout = "--device=cpu,cpu", "--frontends=2", "--max-sessions=6", f"--agent={tmp_path}/fatal.py:agent"
+    prompts, wanted = ("", "backwards", "forwards") * 2, [[words(each)] for each in ("3856", "6583", "3856") * 2]
+
+    async def exchange(session):
+        await session.send(asked("3856"))
+        return replies(await until(session, "transcript"))
+
+    with served("--model=parrot", *flags, *layout, command=REAL) as server:
+        async with contextlib.AsyncExitStack() as stack:
+            calls = [DuplexSession.connect(server.url, mode="turn", prompt=each, **OFFLINE) for each in prompts]
+            for session in calls:
+                await stack.enter_async_context(session)
+            parked = 0
+            for session, answer in zip(calls * 2, wanted * 2, strict=True):
+                assert await exchange(session) == answer
+                parked += metric(server, "parked_calls")
+            assert parked and metric(server, "cache_drops_total")
+            await calls[0].update(auto_respond=False)
+            await calls[0].send_text("die")
+            after = await asyncio.gather(*map(exchange, calls), return_exceptions=True)
+    kept = [(said, answer) for said, answer in zip(after, wanted, strict=True) if not isinstance(said, DuplexError)]
+    assert len(kept) == 3 and all(said == answer for said, answer in kept)
 
 
 def is_over(text, pcm, digits):

@@ -215,7 +215,7 @@ async def test_realtime_events():
             await run_call(
                 Fuzzer(gateway), RealtimeProtocol(gateway, Caller(trusted=rng.random() < 0.5), {}, {}, {}, {})
             )
-        assert refused and not engine.runtime.thread.failure
+        assert refused and not engine.runtime.runner.failure
 
 
 def test_clauses_always_make_progress():

@@ -51,7 +51,7 @@ def test_turn_calls_that_have_grown_long_leave_room_for_fewer():
 def test_a_frame_is_priced_at_two_steps_and_then_none_is_late(asynchronous):
     rig = Rig(ScriptedModel(sessions=64, costs=Costs(Cost(0.02, 0.003), *FREE, asynchronous=asynchronous)))
     taken, why = ring(rig, mode="duplex")
-    assert len(taken) == (8 if asynchronous else 7) and "a frame could take 7" in why
+    assert len(taken) == 8 and "a frame could take 7" in why
     for index, caller in enumerate(taken):
         caller.send(silence(10), at=1 + 0.011 * index)
     late_before = rig.late_frames
@@ -70,7 +70,7 @@ def test_the_hosts_time_is_learnt_from_the_calls_that_it_has(mode, frame_s):
     rig = Rig(ScriptedModel(sessions=400, costs=Costs(Cost(0.001, 1e-6), *FREE, asynchronous=True)))
     rig.worker._detector = CostlyDetector(rig.work, frame_s)
     for index in range(45):
-        rig.connect(mode=mode).send(silence(30), at=0.001 * index)
-    rig.run(25)
+        rig.connect(mode=mode).send(silence(110), at=0.001 * index)
+    rig.run(100)
     taken, why = ring(rig, 300, mode=mode)
     assert 45 + len(taken) == pytest.approx(0.064 / frame_s, rel=0.06) and "the host would need" in why

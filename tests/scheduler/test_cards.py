@@ -5,7 +5,7 @@ import math
 import pytest
 
 from benchmarks.cards import CARDS
-from benchmarks.simulate import Simulation
+from benchmarks.simulate import Host, Simulation
 from duplex.cache.pages import PAGE
 
 FRAMES = 1000  # at least, for each seed
@@ -49,7 +49,7 @@ def test_no_step_waits_for_memory_to_be_pinned(monkeypatch):
 
 
 def test_a_reply_holds_pages_for_a_usual_one_and_gets_more_if_it_runs_long():
-    simulation, ahead = Simulation("L40S", "turn", most=4), []
+    simulation, ahead = Simulation("L40S", "turn", most=4, host=Host(front_ends=0)), []
     simulation.model.next_reply = lambda stream: "word " * 150
     for _ in range(4):
         simulation.ring()

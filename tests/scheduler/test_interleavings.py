@@ -9,6 +9,7 @@ from duplex.cache.pages import window_pages
 from duplex.commands import Clear, Commit, Interrupt, Played, Respond, Say
 from duplex.scheduler.costs import Cost, Costs, Piggyback
 from duplex.scheduler.job import Capacity
+from duplex.turns.conversation import Conversation
 from tests.support.audio import silence, tone
 from tests.support.scripted import ScriptedModel
 from tests.support.virtual import Rig
@@ -26,6 +27,7 @@ def improvise(rig, rng, hangs_up=True):
         endpointing="manual" if mode == "turn" and rng.random() < 0.3 else "vad",
         barge_in=rng.random() < 0.7,
         auto_respond=rng.random() < 0.8,
+        idle_ms=rng.choice([None, 1000]),
         window_s=rng.choice([None, None, 5]),
         greeting=rng.choice([False, False, True, "Hello."]),
         max_turn_ms=rng.choice([400, 4000, 4000, None]),
@@ -81,7 +83,7 @@ def check_boundaries(caller):
             seen.add(event.turn_id)
         elif edge == "ended":
             assert open_turns.pop(role) == event.turn_id
-        else:
+        elif event.kind != "user_idle":
             assert open_turns["agent"] == event.turn_id
     assert caller.hangs_up or not open_turns
     assert [event.index for event in caller.audio] == list(range(len(caller.audio)))
@@ -112,6 +114,18 @@ def play(seed):
         check_boundaries(caller)
     assert scheduler.residency.pool.free + len(scheduler.residency.prefixes) == capacity.pages
     assert scheduler.residency.host.free == capacity.host_pages
+    return callers
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_short_way_for_quiet_frames_changes_nothing(seed, monkeypatch):
+    def events():
+        callers = play(seed)
+        return [[(repr(event), caller.time_of(event)) for event in caller.events] for caller in callers]
+
+    quick = events()
+    monkeypatch.setattr(Conversation, "is_at_rest", False)
+    assert events() == quick
 
 
 @pytest.mark.parametrize("seed", range(60))

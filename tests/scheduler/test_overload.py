@@ -64,7 +64,7 @@ def test_when_every_call_speaks_at_once_replies_start_late_and_none_runs_dry(
     for i, caller in enumerate(callers):
         caller.send(silence(17 * sends_audio), at=1 + 0.003 * i).command(Respond(), at=2 + 0.01 * i)
     rig.run(2)
-    assert 0 < rig.worker.snapshot().core.queued_replies <= len(callers) / 2
+    assert 0 < rig.worker.core.snapshot().queued_replies <= len(callers) / 2
     assert rig.worker.core.scheduler.load().overloaded is False  # not for a moment's wait
     rig.run(1)
     assert rig.worker.core.scheduler.load().overloaded
@@ -137,3 +137,14 @@ def test_scoring_takes_only_the_time_that_live_calls_leave(step_s, has_slack, an
     rig.run(10)
     assert rig.worker.stats.late_frames == late_before and all(caller.mailbox.ready for caller in callers)
     assert not result.done() and (scorer.frames > 3000 if has_slack else scorer.frames == 0)
+
+
+def test_a_reply_gets_a_row_beside_duplex_calls_that_have_become_slow():
+    rig = rig_with(0.01, 0.002)
+    turn = rig.connect(mode="turn")
+    for caller in fill(rig, "duplex"):
+        caller.send(silence(12))
+    rig.model.true_costs.step.drift = 1.3
+    turn.command(Respond(), at=3)
+    rig.run(11)
+    assert turn.transcripts == [REPLY]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from duplex.cache.pages import PAGE, window_pages
-from duplex.commands import Respond
+from duplex.commands import End, Respond
 from duplex.frames import FRAME_S
 from duplex.scheduler.costs import Cost, Costs
 from duplex.scheduler.job import Capacity
@@ -163,3 +163,28 @@ def test_the_host_works_while_a_device_that_only_waits_does(asynchronous, any_lo
     rig.run(8)
     worst = max(max(caller.latencies()) for caller in callers)
     assert (worst <= FRAME_S and not any(caller.codes for caller in callers)) == asynchronous
+
+
+def test_when_the_host_is_full_too_a_call_is_prefilled_again_with_all_of_its_context(any_load):
+    rig = Rig(ScriptedModel(capacity=Capacity(8, CONTEXT, WINDOW, 4), costs=costs()))
+    callers = [rig.connect(mode="turn", prompt=words(60, name)) for name in "abc"]
+    for turn in range(2):
+        for caller in callers:
+            caller.send(joined(tone(2), silence(1)), at=rig.now + 1)
+            rig.run(8)
+            job, stream = caller.seat.job, caller.seat.stream
+            assert caller.transcripts == [REPLY] * (turn + 1) and job.table.length == stream.pinned + stream.heard
+    assert rig.worker.core.scheduler.residency.drops >= 3
+    spent = rig.worker.core.stats.prefilled_frames
+    rig.run(10)
+    assert rig.worker.core.stats.prefilled_frames == spent  # nobody is brought back before they speak
+
+
+def test_replies_that_all_run_long_on_a_full_device_pause_and_all_finish(any_load):
+    rig = Rig(ScriptedModel(words(200), capacity=Capacity(20, 3000, 220, 2000), costs=costs()))
+    callers = [
+        rig.connect(mode="turn", prompt=words(10, f"p{i}")).command(Respond(), at=2).command(End(), at=3)
+        for i in range(20)
+    ]
+    rig.finish(*callers)
+    assert all(caller.transcripts == [words(200)] for caller in callers)

@@ -30,7 +30,7 @@ def stepped(model, count, **options):
     opening = [None] if len(call.stream.persona.frames) else [USER_FRAMES[0]]
     for pcm in [*opening, *(USER_FRAMES * 3)[:count]]:
         stepper.step([call], [pcm])
-        frames.append(call.stream.tape._previous)
+        frames.append(call.stream.tape.previous)
         streams = zip(model.runner.logits, call.stream.tape.column(), strict=False)
         chosen.append([float(logits[0].log_softmax(-1).numpy()[token % logits.shape[1]]) for logits, token in streams])
     chosen = np.array(chosen)

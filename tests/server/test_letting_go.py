@@ -96,7 +96,7 @@ async def test_a_resumed_call_ends_as_any_other_does(error, close_code):
         dropped, ready = await started(server, options={"mode": "turn"}, resumable=True)
         dropped.transport.abort()
         connections = [await resumed(server, ready), (await started(server, options={"mode": "turn"}))[0]]
-        server.server.gateway.runtime.thread.fail(error)
+        server.server.gateway.runtime.runner.fail(error)
         for connection in connections:
             assert (await next_json(connection, "fatal"))["code"] == error.code
             await connection.wait_closed()

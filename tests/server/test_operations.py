@@ -16,7 +16,6 @@ from websockets.exceptions import InvalidStatus
 
 from duplex import DuplexError, DuplexSession
 from duplex.options import SessionOptions
-from duplex.runtime import thread as runtime
 from duplex_clients.cli.main import main
 from tests.support.audio import joined, require_program, silence, tone
 from tests.support.cli import REAL, duplex, served
@@ -32,7 +31,7 @@ def code(server, path):
 
 @pytest.mark.parametrize("fault", ["dies", "sticks"])
 async def test_a_failed_worker_fails_health_and_tells_every_caller(monkeypatch, fault):
-    monkeypatch.setattr(runtime, "STUCK_S", 1.0)
+    monkeypatch.setattr("duplex.core.core.STUCK_S", 1.0)
     unstick = threading.Event()
     with serving(ScriptedModel()) as server:
         async with DuplexSession.connect(server.url) as one, DuplexSession.connect(server.url, mode="turn") as two:
@@ -151,10 +150,10 @@ async def test_a_dead_cuda_context_fails_the_engine_and_not_one_call_after_anoth
 
 
 async def test_a_high_figure_for_the_hosts_time_fades_when_too_few_calls_are_left_to_measure_it(monkeypatch):
-    monkeypatch.setattr("duplex.runtime.host.SAMPLE_S", 0.05)
+    monkeypatch.setattr("duplex.scheduler.host.SAMPLE_S", 0.05)
     with serving(ScriptedModel()) as server:
         async with DuplexSession.connect(server.url, mode="turn"):
-            server.runtime.worker.host.per_frame = 10.0
+            server.runtime.worker.host.seconds = 10.0
             assert server.server.gateway.room({"mode": "turn"}).refusal
             await eventually(lambda: code(server, "/ready") == 200)
 

@@ -9,6 +9,9 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
 ROOT = Path(__file__).parents[2]
 REAL = [str(Path(sys.executable).with_name("duplex"))]
 SCRIPTED = [sys.executable, "-m", "tests.support.scripted_cli"]
@@ -24,6 +27,13 @@ def _options(environment):
 
 def duplex(*arguments, **environment):
     return subprocess.run([*REAL, *map(str, arguments)], capture_output=True, **_options(environment))
+
+
+def metric(server, name, **labels):
+    """The sum of its samples that have these labels."""
+    families = text_string_to_metric_families(httpx.get(f"{server.http}/metrics").text)
+    samples = [each for family in families for each in family.samples if each.name == f"duplex_{name}"]
+    return sum(each.value for each in samples if labels.items() <= each.labels.items())
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ def step_through(stepper, call, frames, steer=lambda output: Directive.FREE):
     tokens, pcm, logits = [], [], []
     for index, frame in enumerate(frames):
         (output,) = stepper.step([call], [frame], steer(index))
-        tokens.append(call.stream.tape._previous[:9])
+        tokens.append(call.stream.tape.previous[:9])
         pcm.append(output.pcm)
         logits.append([each[0].float().cpu().numpy().copy() for each in stepper.model.runner.logits])
     return Run(np.array(tokens), np.concatenate(pcm), logits)
@@ -48,7 +48,7 @@ def loaded(model, stand_in=None, detector="energy", **options):
     """An engine on a model that is already loaded, with its parts in reach. `stand_in` makes its transcriber."""
     engine = model if isinstance(model, Engine) else Engine(model, detector=detector, **options)
     engine.runtime = runtime_of(engine)
-    with mock.patch.object(pool, "make_transcriber", lambda options: stand_in()) if stand_in else nullcontext():
+    with mock.patch.object(pool, "make_transcriber", lambda *given: stand_in()) if stand_in else nullcontext():
         engine.runtime.load()
     engine.backends = engine.runtime.backends
     return engine

@@ -1,6 +1,7 @@
 """The published codec, recorded speech for it, and a seeded model that speaks that speech."""
 
 import functools
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from duplex.frames import FRAME_SAMPLES
 from duplex.kernels.ops import PLAIN
 from duplex.models.base import Directive
 from duplex.models.personaplex.mimi import Cursor
+from duplex.models.personaplex.stream import fill_rows
 from duplex.prefill.columns import PAD, SILENCE, UNKNOWN
 from duplex.streaming.files import AudioFile
 from tests.support.checkpoints import load
@@ -58,27 +60,21 @@ def dub(model, codes, monkeypatch):
 
     Only the choice of tokens is replaced. Holding, the codec's state and the output gain are the engine's own.
     """
-    open_stream = model.open
+    spoken = Counter()
 
-    def open_dubbed(*arguments):
-        stream = open_stream(*arguments)
-        fill, spoken = stream.fill, 0
-
-        def fill_dubbed(inputs, i, row):
-            nonlocal spoken
-            fill(inputs, i, row)
+    def fill_dubbed(inputs, rows):
+        fill_rows(inputs, rows)
+        for i, (stream, _, _, directive) in enumerate(rows):
             if stream.tape.pending[2] == UNKNOWN:  # the previous step began a frame, which this one completes
-                inputs.forced[i, 2:] = codes[min(spoken, len(codes)) - 1, 1:]
+                inputs.forced[i, 2:] = codes[min(spoken[stream], len(codes)) - 1, 1:]
             else:
-                spoken = 0
-            if row.directive is not Directive.HOLD:
-                inputs.forced[i, :2] = WORD if spoken < len(codes) else PAD, codes[min(spoken, len(codes) - 1), 0]
-                spoken += 1
+                spoken[stream] = 0
+            if directive is not Directive.HOLD:
+                has_more = spoken[stream] < len(codes)
+                inputs.forced[i, :2] = WORD if has_more else PAD, codes[min(spoken[stream], len(codes) - 1), 0]
+                spoken[stream] += 1
 
-        stream.fill = fill_dubbed
-        return stream
-
-    monkeypatch.setattr(model, "open", open_dubbed)
+    monkeypatch.setattr("duplex.models.personaplex.model.fill_rows", fill_dubbed)
 
 
 def engine_saying(name, monkeypatch):

@@ -3,8 +3,10 @@
 import dataclasses
 import heapq
 import itertools
+from functools import partial
 
 from duplex.commands import Configure, End
+from duplex.core.core import Core
 from duplex.events import Event
 from duplex.frames import FRAME_S
 from duplex.options import SessionOptions
@@ -123,7 +125,8 @@ class Rig:
     def __init__(self, model, detector=None):
         self.now = self.arrival = self.cpu = 0.0
         self.model, model.spend, model.clock = model, self._spend, lambda: self.now
-        self.worker = Worker(model, detector or EnergyDetector(), lambda: self.now, lambda: self.cpu)
+        clocks = lambda: self.now, lambda: self.cpu
+        self.worker = Worker(model.info, partial(Core, model, *clocks), detector or EnergyDetector(), *clocks)
         self.after_pass, self._connecting = lambda: None, []
         self._agenda, self._order = [], itertools.count()
 
@@ -152,13 +155,17 @@ class Rig:
     def late_frames(self):
         return self.worker.stats.late_frames
 
-    def run(self, seconds):
-        until, connecting, self._connecting = self.now + seconds, self._connecting, []
+    def hand_in_callers(self):
+        connecting, self._connecting = self._connecting, []
         for caller in connecting:
             persona = self.model.prepare(caller.options.prompt, caller.options.voice)
             self.worker.arrivals.append(
                 Arrival(caller.mailbox, caller.options, persona, caller.setup, share=caller.share)
             )
+
+    def run(self, seconds):
+        until = self.now + seconds
+        self.hand_in_callers()
         while self.now < until:
             while self._agenda and self._agenda[0][0] <= self.now:
                 self.arrival, _, action = heapq.heappop(self._agenda)  # it may have come while the model was busy

@@ -1,27 +1,29 @@
 """`duplex serve`."""
 
 import argparse
+import asyncio
 import dataclasses
 import gc
 import logging
-import os
+import signal
 import sys
-import threading
+from functools import partial
 from pathlib import Path
 
 from duplex import DuplexError, Engine
 from duplex.engine import runtime_of
+from duplex.models.base import ModelInfo
 from duplex.options import EngineOptions
 from duplex_clients.browser import DEMO
 from duplex_clients.cli.flags import add_engine_arguments, add_options, engine_settings, given_options
 from duplex_clients.cli.logs import configure_logs
 from duplex_clients.cli.loop import run_fast
 from duplex_server.access import is_loopback
-from duplex_server.serve import Server, bind
+from duplex_server.cluster.children import Recipe
+from duplex_server.cluster.layout import serve_with_several, wants_several
+from duplex_server.serve import Server, bind, exit_soon
 from duplex_server.settings import Settings
 from duplex_server.tls import certificate_in
-
-LEFTOVERS_S = 3.0
 
 log = logging.getLogger("duplex")
 
@@ -41,8 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    configure_logs(arguments.log_format, arguments.log_level)
-    engine = Engine(arguments.model, **engine_settings(arguments))
+    logs = partial(configure_logs, arguments.log_format, arguments.log_level)
+    logs()
+    options = engine_settings(arguments)
+    engine = Engine(arguments.model, **options)
     settings = Settings(**given_options(arguments, Settings))
     _check_page(settings.page or DEMO, arguments)
     with bind(arguments.host, arguments.port) as listener:
@@ -54,29 +58,35 @@ def run(arguments: argparse.Namespace) -> int:
             log.warning("Anyone who can reach %s can use this server. Set --api-key or DUPLEX_API_KEY.", where)
 
         server = Server(engine, settings)  # before the model, so that a fault in an agent's file is reported at once
-        info, host = runtime_of(engine).load(), f"[{arguments.host}]" if ":" in arguments.host else arguments.host
-        url = f"{'https' if arguments.ssl else 'http'}://{host}:{port}"
+        host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
+        announce = partial(_announce, f"{'https' if arguments.ssl else 'http'}://{host}:{port}", arguments.log_format)
+        if wants_several(arguments.model, runtime_of(engine).options):
+            recipe = Recipe(arguments.model, options, settings, logs, run_fast)
+            on_sigterm = signal.getsignal(signal.SIGTERM)
+            try:
+                if asyncio.run(serve_with_several(recipe, listener, announce)):
+                    exit_soon()
+                    return 0
+            except asyncio.CancelledError:
+                return 128 + signal.SIGTERM
+            signal.signal(signal.SIGTERM, on_sigterm)
+        runtime_of(engine).load()
 
         async def serve() -> None:
             async with engine:
                 await server.gateway.warm_up()
-                for line in filter(
-                    None, (info.notice, f"Serving {info.name} on {info.device} ({info.path} path) at {url}")
-                ):
-                    log.warning(line) if arguments.log_format == "json" else print(line, file=sys.stderr, flush=True)
+                announce(server.gateway.info)
                 await server.serve([listener])
-            _exit_soon()
+            exit_soon()
 
         gc.freeze()  # a full collection over torch's modules takes longer than a frame
         run_fast(serve())
     return 0
 
 
-def _exit_soon() -> None:
-    """Everything of ours has stopped. An app's task that ignores its cancellation, or a stuck thread, must not stay."""
-    timer = threading.Timer(LEFTOVERS_S, os._exit, [0])
-    timer.daemon = True
-    timer.start()
+def _announce(url: str, log_format: str, info: ModelInfo) -> None:
+    for line in filter(None, (info.notice, f"Serving {info.name} on {info.device} ({info.path} path) at {url}")):
+        log.warning(line) if log_format == "json" else print(line, file=sys.stderr, flush=True)
 
 
 def _check_page(page: Path, arguments: argparse.Namespace) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sys
 import threading
+from abc import ABC
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -41,7 +42,32 @@ class Turn(NamedTuple):
     result: Future[Transcription]
 
 
-class LocalTranscriber(Transcriber):
+class OwnTranscriber(Transcriber, ABC):
+    """One that runs on this machine."""
+
+    loaded: Loaded
+
+    @property
+    def name(self) -> str:
+        return self.loaded.name
+
+    def check(self, language: str | None, vocabulary: tuple[str, ...]) -> list[WarningEvent]:
+        known = self.loaded.languages
+        if language not in (None, "auto", *known):
+            advice = "A multilingual Whisper, such as --transcriber openai/whisper-small, knows the most."
+            message = f"The transcriber does not know the language {language!r}. It knows {', '.join(sorted(known))}."
+            raise DuplexError("invalid_option", f"{message} {advice}")
+        warnings = check_prompt(vocabulary) if self.loaded.takes_prompt else []
+        if language == "auto" and len(known) == 1:
+            message = "The transcriber knows only English, so it takes all speech for English."
+            warnings.append(WarningEvent(code="language_not_detected", message=message))
+        elif language in self.loaded.unforced_languages:
+            message = "Parakeet keeps to this language's alphabet, but may still hear another language that uses it."
+            warnings.append(WarningEvent(code="language_not_forced", message=message))
+        return warnings
+
+
+class LocalTranscriber(OwnTranscriber):
     """With no `name`, it is Parakeet on a GPU that has room for it, and otherwise Whisper."""
 
     def __init__(self, name: str | None, device: str | None) -> None:
@@ -53,29 +79,10 @@ class LocalTranscriber(Transcriber):
         self._lock, self._busy = threading.Lock(), False
 
     def load(self) -> None:
-        self._loaded: Loaded = self.process.submit("describe").result()
-        self.seconds_per_turn = self._loaded.seconds_per_turn
+        self.loaded = self.process.submit("describe").result()
+        self.seconds_per_turn = self.loaded.seconds_per_turn
         self.process.set_arguments(*self._arguments, self.name)  # a replacement must not choose differently
-        log.info("Transcribing with %s on %s.", self.name, self._loaded.device)
-
-    @property
-    def name(self) -> str:
-        return self._loaded.name
-
-    def check(self, language: str | None, vocabulary: tuple[str, ...]) -> list[WarningEvent]:
-        known = self._loaded.languages
-        if language not in (None, "auto", *known):
-            advice = "A multilingual Whisper, such as --transcriber openai/whisper-small, knows the most."
-            message = f"The transcriber does not know the language {language!r}. It knows {', '.join(sorted(known))}."
-            raise DuplexError("invalid_option", f"{message} {advice}")
-        warnings = check_prompt(vocabulary) if self._loaded.takes_prompt else []
-        if language == "auto" and len(known) == 1:
-            message = "The transcriber knows only English, so it takes all speech for English."
-            warnings.append(WarningEvent(code="language_not_detected", message=message))
-        elif language in self._loaded.unforced_languages:
-            message = "Parakeet keeps to this language's alphabet, but may still hear another language that uses it."
-            warnings.append(WarningEvent(code="language_not_forced", message=message))
-        return warnings
+        log.info("Transcribing with %s on %s.", self.name, self.loaded.device)
 
     async def hear(self, pcm: Pcm, hints: Hints) -> Transcription:
         """Turns that arrive while the process is busy go to it together, as many as it takes at once."""
@@ -86,7 +93,7 @@ class LocalTranscriber(Transcriber):
     def _send_waiting(self) -> None:
         with self._lock:
             batch: list[Turn] = []
-            while not self._busy and self._waiting and _has_room(batch, self._waiting[0], self._loaded.batch):
+            while not self._busy and self._waiting and _has_room(batch, self._waiting[0], self.loaded.batch):
                 if (turn := self._waiting.popleft()).result.set_running_or_notify_cancel():
                     batch.append(turn)
             self._busy |= bool(batch)

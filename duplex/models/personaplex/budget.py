@@ -112,6 +112,7 @@ def plan_capacity(geometry: Geometry, sizes: Footprint, options: EngineOptions, 
     )
     if (options.host_cache_gb or 0) * GB > host_free:
         raise DuplexError("out_of_memory", f"host_cache_gb is more than the {host_free / GB:.1f} GB that is free.")
+    may_drop = options.window == "pinned" and not options.batch_invariant
     wanted = options.max_sessions or MAX_SESSIONS["cuda" if on_gpu else "cpu"]
 
     def host_bytes(cache_bytes: int) -> int:
@@ -124,7 +125,7 @@ def plan_capacity(geometry: Geometry, sizes: Footprint, options: EngineOptions, 
 
         A parked call keeps its codec slot there, and at least one whole window must be there too.
         """
-        usual = min(usual_pages(window), window_pages(longest)) * sizes.page + sizes.codec_slot
+        usual = min(usual_pages(window, may_drop), window_pages(longest)) * sizes.page + sizes.codec_slot
         parked_or_not = min(cache_bytes + host_bytes(cache_bytes), 2 * cache_bytes) // usual
         return min(wanted, parked_or_not, (cache_bytes - sizes.window) // sizes.codec_slot)
 
@@ -143,4 +144,4 @@ def plan_capacity(geometry: Geometry, sizes: Footprint, options: EngineOptions, 
     pages = min((cache_bytes - sessions * sizes.codec_slot) // sizes.page, sessions * window + PREFIX_PAGES)
     shortfall = sessions * window - pages
     host_pages = min(host_bytes(cache_bytes) // sizes.page, shortfall + PAGE) if shortfall > 0 else 0
-    return Capacity(sessions, context, pages, host_pages)
+    return Capacity(sessions, context, pages, host_pages, may_drop)

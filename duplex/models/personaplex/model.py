@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from duplex.cache.pages import PAGE
 from duplex.errors import DuplexError
-from duplex.frames import FRAME_SAMPLES, SILENT_FRAME, Pcm, Said, Tokens, level
+from duplex.frames import FRAME_SAMPLES, SILENT_FRAME, Pcm, Said, Tokens
 from duplex.kernels.ops import layout_invariant
 from duplex.models.base import ModelInfo, Output, PagedModel, Row, Scorer, Span
 from duplex.models.personaplex.attention import Placement
@@ -21,8 +21,8 @@ from duplex.models.personaplex.mimi import CodecState, Cursor
 from duplex.models.personaplex.network import ENCODE_PASS_FRAMES, MAX_ENCODE_FRAMES, Memory, Network
 from duplex.models.personaplex.packed import PackedCursor, Segment
 from duplex.models.personaplex.piggyback import fill_heard, fill_spans
-from duplex.models.personaplex.runner import HostInputs, HostPiggyback, Runner
-from duplex.models.personaplex.stream import PersonaPlexStream, uniforms
+from duplex.models.personaplex.runner import HostPiggyback, Runner
+from duplex.models.personaplex.stream import PersonaPlexStream, fill_rows
 from duplex.models.personaplex.text import Tokenizer
 from duplex.models.personaplex.voices import Loader, Voices
 from duplex.options import SessionOptions
@@ -138,7 +138,12 @@ class PersonaPlex(PagedModel[PersonaPlexStream]):
         size = self.fixed_batch or max(1, len(live))
         with self.on_device():
             waits = [self._launch(live[start : start + size], size) for start in range(0, len(live), size)]
-        return lambda: _outputs(rows, live, [result for wait in waits for result in wait()[:size]])
+
+        def finish() -> list[Output | Exception]:
+            parts = [wait()[:size] for wait in waits] or [SILENT_FRAME[None]]
+            return _outputs(rows, live, parts[0] if len(parts) == 1 else np.concatenate(parts))
+
+        return finish
 
     @torch.inference_mode()
     def start_piggybacked_step(
@@ -175,13 +180,7 @@ class PersonaPlex(PagedModel[PersonaPlexStream]):
     def _launch(
         self, rows: Sequence[Row[PersonaPlexStream]], size: int, room: Piggyback | None = None
     ) -> Callable[[], Pcm]:
-        def fill(inputs: HostInputs) -> None:
-            for i, row in enumerate(rows):
-                row.stream.fill(inputs, i, row)
-            seeds, frames = [row.stream.seed for row in rows], [row.stream.tape.elapsed for row in rows]
-            inputs.uniform[:, : len(rows)] = uniforms(seeds, frames)
-
-        return self.runner.launch(size, fill, room)
+        return self.runner.launch(size, lambda inputs: fill_rows(inputs, rows), room)
 
     @torch.inference_mode()
     def encode(self, heard: Sequence[tuple[PersonaPlexStream, Pcm]]) -> None:
@@ -334,13 +333,23 @@ def _with_frames(rows: Sequence[Row[PersonaPlexStream]]) -> list[Row[PersonaPlex
 
 
 def _outputs(
-    rows: Sequence[Row[PersonaPlexStream]], stepped: Sequence[Row[PersonaPlexStream]], results: Iterable[Pcm]
+    rows: Sequence[Row[PersonaPlexStream]], stepped: Sequence[Row[PersonaPlexStream]], results: Pcm
 ) -> list[Output | Exception]:
-    outputs = {}
-    for row, result in zip(stepped, results, strict=False):  # the rest are padding
-        if row.stream.decoded == 0 and level(result[:FRAME_SAMPLES]) < TICK_LEVEL:
-            result[:FRAME_SAMPLES] = 0
-        outputs[row.stream] = row.stream.finish(row, result)
+    packed = results[: len(stepped)]  # the rest are padding
+    pcm, outputs = packed[:, :FRAME_SAMPLES], dict[PersonaPlexStream, Output | Exception]()
+    with np.errstate(all="ignore"):
+        levels, tokens = (
+            np.sqrt(np.einsum("ij,ij->i", pcm, pcm) / FRAME_SAMPLES),
+            packed[:, FRAME_SAMPLES:].astype(np.int64),
+        )
+        are_finite = np.isfinite(levels + packed[:, FRAME_SAMPLES:].sum(1))
+    for row, own, loudness, predicted, is_finite in zip(stepped, pcm, levels.tolist(), tokens, are_finite, strict=True):
+        if not is_finite:
+            outputs[row.stream] = FloatingPointError("the model produced numbers that are not finite")
+        elif row.stream.decoded == 0 and loudness < TICK_LEVEL:
+            outputs[row.stream] = row.stream.finish(row, SILENT_FRAME, 0, predicted)
+        else:
+            outputs[row.stream] = row.stream.finish(row, own, loudness, predicted)
     return [outputs.get(row.stream) or Output(SILENT_FRAME.copy()) for row in rows]
 
 

@@ -24,6 +24,7 @@ Capture = Callable[[Step], Step]
 NewCapture = Callable[[], Capture]  # the steps of one `Capture` share memory, so each runner needs its own
 HostInputs = StepInputs[NDArray[Any]]
 HostPiggyback = PiggybackInputs[NDArray[Any]]
+CHECKED_ROWS = 32  # only checks read logits. A graph keeps its outputs for good, and all of those would take 0.8 GB
 Shapes = Sequence[tuple[int, ...]]
 
 
@@ -164,7 +165,12 @@ class Runner:
 
     def _eager(self, size: int, frames: int) -> Step:
         inputs, others = self._inputs(size).device, self._others[frames].device if frames else None
-        return lambda: self._network.step(self.ops, self._memory, inputs, others)
+
+        def step() -> StepOutputs:
+            packed, logits = self._network.step(self.ops, self._memory, inputs, others)
+            return StepOutputs(packed, logits if size <= CHECKED_ROWS else [])
+
+        return step
 
     def _inputs(self, size: int) -> Buffers:
         if size not in self._buffers:

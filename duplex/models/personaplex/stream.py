@@ -1,5 +1,6 @@
 """One call's state on the host, and its row in a step."""
 
+import array
 import secrets
 from collections.abc import Sequence
 
@@ -8,14 +9,14 @@ from numpy.typing import NDArray
 
 from duplex.cache.pages import PAGE, context_within
 from duplex.events import Codes, ErrorEvent
-from duplex.frames import FRAME_SAMPLES, SILENT_FRAME, Tokens, level
+from duplex.frames import SILENT_FRAME, Pcm, Tokens
 from duplex.models.base import Directive, Output, Row, Stream
 from duplex.models.personaplex.geometry import Geometry
 from duplex.models.personaplex.network import ANY_WORD
 from duplex.models.personaplex.runner import HostInputs
 from duplex.models.personaplex.text import ForcedText, PieceJoiner, SoundCheck, Tokenizer
 from duplex.options import SessionOptions
-from duplex.prefill.columns import AGENT, CARD, CODES, EPAD, PAD, SILENCE, TEXT, USER, initial_frame
+from duplex.prefill.columns import AGENT, CARD, CODES, DELAYED, EPAD, PAD, SILENCE, TEXT, UNKNOWN, USER, initial_frame
 from duplex.prefill.persona import Persona, keys_for_adapter
 from duplex.prefill.tape import Tape
 
@@ -40,6 +41,31 @@ def _speech_failure(unsayable: str, unvoiced: str) -> ErrorEvent | None:
     faults = {"has no tokens for": unsayable, "made no sound for": unvoiced}
     told = " and ".join(f"{fault} {text.strip()[:200]!r}" for fault, text in faults.items() if text)
     return ErrorEvent(code="speech_failed", message=f"The model {told}, so the caller did not hear that.")
+
+
+def fill_rows(inputs: HostInputs, rows: Sequence["Row[PersonaPlexStream]"]) -> None:
+    """A field at a time for all rows, since each assignment to an array costs as much as a dozen numbers do."""
+    if not rows:
+        return
+    used, streams = slice(len(rows)), [row.stream for row in rows]
+    numbers = np.array([row.stream.describe(row) for row in rows])
+    inputs.spans[used, 2:], inputs.codec[:, used], inputs.forced[used, :2] = (
+        numbers[:, :4],
+        numbers[:, 4:8].T,
+        numbers[:, 8:10],
+    )
+    inputs.word[used], inputs.slots[used], inputs.adapter[used] = numbers[:, 10:13].T
+    inputs.top_k[:, used], inputs.temperature[:, used] = numbers[:, 13:15].T, numbers[:, 15:].T
+    inputs.uniform[:, used] = uniforms([stream.seed for stream in streams], [stream.tape.elapsed for stream in streams])
+
+    frames = np.array([(stream.tape.previous, stream.tape.pending) for stream in streams])
+    inputs.column[used] = np.where(DELAYED, frames[:, 0], frames[:, 1])  # the step encodes the user's first code
+    # The delayed codes belong to the pending frame, and the directive to the one after it.
+    inputs.forced[used, 2:] = frames[:, 1, 2 : 1 + CODES]
+    for i, row in enumerate(rows):
+        inputs.tables[i, : len(row.table.pages)] = array.array("q", row.table.pages)
+        if row.pcm is not None:
+            inputs.pcm[i] = row.pcm
 
 
 class PersonaPlexStream(Stream):
@@ -113,7 +139,10 @@ class PersonaPlexStream(Stream):
             self.decoded = 0
 
     def restart(self, persona: Persona, forget: int) -> None:
+        promised = self.context
         self._adopt(persona)
+        if not self._takes_turns:  # its window was admitted, so a longer persona takes from the conversation's part
+            self.context = min(self.context, max(promised, len(persona.frames) * 4 // 3 + 1))
         self.tape.restart(persona, self.context, forget)
         if forget:  # the encoder cannot be wound back, and would carry those frames into the next codes
             self.encoded = 0
@@ -121,37 +150,28 @@ class PersonaPlexStream(Stream):
     def rewind(self) -> None:
         self.tape.restart(self.persona, self.context)
 
-    def fill(self, inputs: HostInputs, i: int, row: "Row[PersonaPlexStream]") -> None:
-        table = row.table
-        inputs.column[i] = self.tape.column()
-        inputs.slots[i] = table.pages[table.length // PAGE - table.skipped] * PAGE + table.length % PAGE
-        inputs.spans[i, 2:] = table.length, table.pinned, table.skipped, table.context
-        inputs.tables[i, : len(table.pages)] = table.pages
-        inputs.adapter[i] = self.adapter
-        inputs.temperature[:, i], inputs.top_k[:, i] = self._temperature, self._top_k
-        if row.pcm is not None:
-            inputs.pcm[i] = row.pcm
-            inputs.codec[:2, i] = self.slot, self.encoded
-        if not self.tape.at_first_frame:
-            inputs.codec[2:, i] = self.slot, self.decoded
-
-        # The delayed codes belong to the pending frame, and the directive to the one after it.
-        inputs.forced[i, 2:] = self.tape.pending[2 : 1 + CODES]
+    def describe(self, row: "Row[PersonaPlexStream]") -> tuple[float, ...]:
+        """The numbers of its row in a step, in the order that `fill_rows` takes them."""
+        table, first, word = row.table, (UNKNOWN, UNKNOWN), UNKNOWN
         if row.directive is Directive.HOLD:
-            inputs.forced[i, :2] = PAD, SILENCE[0]
+            first = PAD, SILENCE[0]
         elif row.directive is Directive.START:
-            inputs.forced[i, TEXT] = EPAD
+            first = EPAD, UNKNOWN
         elif row.directive is Directive.SAY:
-            inputs.forced[i, TEXT], inputs.word[i] = self._script.controls()
+            text, word = self._script.controls()
+            first = text, UNKNOWN
         elif self._started:  # PAD feeds on itself, and a model that has long been held may go straight back to it
-            inputs.word[i] = ANY_WORD
+            word = ANY_WORD
+        slot = table.pages[table.length // PAGE - table.skipped] * PAGE + table.length % PAGE
+        encoder = (0, 0) if row.pcm is None else (self.slot, self.encoded)
+        decoder = (0, 0) if self.tape.at_first_frame else (self.slot, self.decoded)
+        span = table.length, table.pinned, table.skipped, table.context
+        return *span, *encoder, *decoder, *first, word, slot, self.adapter, *self._top_k, *self._temperature
 
-    def finish(self, row: "Row[PersonaPlexStream]", packed: NDArray[np.float32]) -> Output | Exception:
-        if not np.isfinite(packed).all():
-            return FloatingPointError("the model produced numbers that are not finite")
-        tokens = packed[FRAME_SAMPLES:].astype(np.int64)
+    def finish(self, row: "Row[PersonaPlexStream]", pcm: Pcm, loudness: float, tokens: Tokens) -> Output:
+        """`tokens` are those predicted, and then the user's codes."""
         audible = not self.tape.at_first_frame
-        frame = self.tape.complete(tokens[: 1 + CODES], tokens[1 + CODES :], row.directive is Directive.HOLD)
+        frame = self.tape.complete(tokens, row.directive is Directive.HOLD)
         written, forced = self._written, self._forced
         self._forced, self._started = self._started or row.directive is Directive.SAY, row.directive is Directive.START
         self._written = self._script.advance(int(tokens[TEXT])) if row.directive is Directive.SAY else None
@@ -162,12 +182,11 @@ class PersonaPlexStream(Stream):
             return Output(SILENT_FRAME.copy(), codes=self._codes(np.array([PAD, *SILENCE, *tokens[1 + CODES :]])))
         piece = self._tokenizer.piece(int(frame[TEXT]))
         text = self._joiner.text(piece) if written is None else written
-        pcm = packed[:FRAME_SAMPLES].copy()
         if row.directive is Directive.HOLD:
             self._sound = SoundCheck()
-        unvoiced = self._sound.unvoiced(text, forced, level(pcm))
+        unvoiced = self._sound.unvoiced(text, forced, loudness)
         error = _speech_failure(self._script.left_out(), "".join(unvoiced))
-        return Output(pcm, text, piece, error=error, withdrawn=len(unvoiced), codes=self._codes(frame))
+        return Output(pcm.copy(), text, piece, error=error, withdrawn=len(unvoiced), codes=self._codes(frame))
 
     def _codes(self, frame: Tokens) -> Codes | None:
         if not self._options.codes:

@@ -22,6 +22,7 @@ from duplex_server.protocols.twilio.protocol import TwilioProtocol
 from duplex_server.routes.http import read_body
 from duplex_server.routes.signatures import check_signature, route_url
 from duplex_server.routes.sockets import serve_socket
+from duplex_server.siblings import Siblings
 from duplex_server.transports.websocket import Socket
 
 MAX_FORM_BYTES, MAX_FIELDS = 2**16, 256
@@ -34,11 +35,13 @@ log = logging.getLogger("duplex")
 class NextSteps:
     """TwiML for calls whose streams have just ended, until Twilio comes to ask for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, siblings: Siblings) -> None:
+        self._siblings = siblings
         self._waiting: dict[str, tuple[bytes, asyncio.Event]] = {}
 
     def offer(self, call_sid: str, document: bytes) -> None:
         self._waiting[call_sid] = document, asyncio.Event()
+        self._siblings.claim(call_sid)  # so that its request is passed on to this front end
 
     def take(self, call_sid: str) -> bytes:
         document, taken = self._waiting.get(call_sid) or (twiml.hang_up(), asyncio.Event())
@@ -55,11 +58,15 @@ class NextSteps:
             return False
         finally:
             self._waiting.pop(call_sid, None)
+            self._siblings.release(call_sid)
 
 
 def routes(gateway: Gateway) -> list[BaseRoute]:
     """A call's stream, and the request that follows it, have its id in their path so that a proxy can pair them."""
-    next_steps, seals = NextSteps(), parameters.Seals(gateway.settings.twilio_auth_tokens)
+    next_steps, seals = (
+        NextSteps(gateway.siblings),
+        parameters.Seals(gateway.settings.twilio_auth_tokens, gateway.siblings),
+    )
 
     def protocol_for(socket: WebSocket) -> TwilioProtocol:
         check_signature(socket, gateway.settings)

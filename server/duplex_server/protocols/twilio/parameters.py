@@ -10,6 +10,7 @@ from duplex.errors import DuplexError
 from duplex.options import check_session_options
 from duplex.streaming.twilio import CALL_FIELDS, OPTION_PREFIX, SEAL, seal
 from duplex_server.protocols.twilio.twiml import as_written
+from duplex_server.siblings import Siblings
 
 OPTIONS = ("prompt", "voice", "greeting", "language", "mode", "barge_in", "lora")
 FLAGS = {"true": True, "false": False}
@@ -39,20 +40,22 @@ def session_options(parameters: Mapping[str, str]) -> dict[str, Any]:
 class Seals:
     """Checks that a stream's parameters are those of its TwiML. On this worker, each seal opens one call."""
 
-    def __init__(self, auth_tokens: Sequence[str]) -> None:
-        self._auth_tokens = auth_tokens
+    def __init__(self, auth_tokens: Sequence[str], siblings: Siblings) -> None:
+        self._auth_tokens, self._siblings = auth_tokens, siblings
         self._used: dict[str, int] = {}  # until they expire
 
     def check(self, call_sid: str, parameters: Mapping[str, str]) -> None:
         given, now = parameters.get(SEAL, ""), time.time()
         rest = {name: value for name, value in parameters.items() if name != SEAL}
         expires_at = int(parts[1]) if (parts := re.fullmatch(r"1\.([0-9]{1,12})\.[0-9a-f]{64}", given)) else 0
-        self._used = {each: until for each, until in self._used.items() if until > now}
+        for expired in [each for each, until in self._used.items() if until <= now]:
+            del self._used[expired]
+            self._siblings.release(expired)
         if not (
             parts and any(hmac.compare_digest(given, seal(t, call_sid, rest, expires_at)) for t in self._auth_tokens)
         ):
             problem = "are not signed for this call. In TwiML of your own, use duplex.sign_twilio_stream"
-        elif expires_at <= now or given in self._used:
+        elif expires_at <= now or given in self._used or not self._siblings.claim(given):
             problem = "have expired, or have opened a call already"
         else:
             self._used[given] = expires_at
