@@ -73,8 +73,8 @@ class FrontEnd(Rig):
                 process.front_end_of[message.call_id] = self if isinstance(message, Open) else None
         if messages:
             process.inbox.append((self.now + BOUNDARY_S, messages))
-            if process.core.wake_at == math.inf:
-                process.next_at = min(process.next_at, self.now + BOUNDARY_S)
+            if process.core.wake_at == math.inf:  # it wakes for them, but not before it has finished what it is doing
+                process.next_at = min(process.next_at, max(process.now, self.now + BOUNDARY_S))
 
     def run_pass(self):
         return False

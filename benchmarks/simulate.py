@@ -138,7 +138,8 @@ class Simulation:
 
     def ring(self, age_s=0, talks=True):
         """Returns whether the caller was taken."""
-        assert all(each.error.code == "server_full" for each in self.talkers if each.error)
+        failures = [each.error for each in self.talkers if each.error and each.error.code != "server_full"]
+        assert not failures, failures
         self.talkers = [each for each in self.talkers if not each.closed]
         frames = min(age_s / FRAME_S * (TAPE_SHARE if self._mode == "turn" else 1), self.model.capacity.context)
         prompt = "word " * 100 + f"{self.rng.random()} " * 30  # an agent's own words, and then some about this caller

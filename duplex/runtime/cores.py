@@ -206,9 +206,8 @@ class RemoteCores(ModelFront):
     def _is_final(self, report: FromCore, link: Link) -> bool:
         """A core that has filled up since it last said so does not have the last word."""
         opening, rest = self._opening.pop(report.call_id, None) or (None, [])
-        if not (
-            opening and rest and isinstance(report, Failed) and report.error.code == "server_full" and rest[0].load
-        ):
+        is_full = isinstance(report, Failed) and report.error.code == "server_full"
+        if not (is_full and opening and rest and rest[0].load):
             return True
         self._write(link, [Close(report.call_id)])
         self._open(opening, rest)

@@ -18,9 +18,7 @@ from duplex.scheduler.job import REPLY_FRAMES, Capacity, Job, Phase
 SPEAKING_SHARE = 0.4  # of `turn` calls, at any moment. About as many are listening
 SPREAD = 2  # standard deviations above that, for which there must be rows. Beyond them, replies queue
 TWO_STEPS = 0.75  # of a frame, under the heaviest load. The rest is the host's, and the margin
-USUAL_LENGTH = (
-    0.4  # of a window: the average among calls of two minutes. Calls that are shorter on average are priced at it
-)
+USUAL_LENGTH = 0.4  # of a window, as calls of two minutes have on average. No call is priced at less
 USUAL_PERSONA = 250  # frames, for where a call's own is not known yet
 COPIES_A_TURN = 3  # of a parked page: it comes back, another makes way, and some pauses were not the turn's end
 SWAP_PAGES = 8  # kept free, so that two calls that cannot be dropped can trade places
@@ -66,10 +64,10 @@ class Census(NamedTuple):
             usual = sum(min(job.window, usual_pages(capacity.window, capacity.may_drop)) for job in members)
             return Group(len(members), max(usual, sum(job.wanted_pages for job in members)))
 
-        by_mode = [[job for job in jobs if job.always_speaking is is_duplex] for is_duplex in (True, False)]
-        live = [[job for job in members if job.realtime] for members in by_mode]
-        replying = sum(job.phase is Phase.SPEAKING for job in live[1])
-        return cls(group(by_mode[0]), group(by_mode[1]), group(live[0]), group(live[1]), replying)
+        duplex, turn = [job for job in jobs if job.always_speaking], [job for job in jobs if not job.always_speaking]
+        live_duplex, live_turn = [job for job in duplex if job.realtime], [job for job in turn if job.realtime]
+        replying = sum(job.phase is Phase.SPEAKING for job in live_turn)
+        return cls(group(duplex), group(turn), group(live_duplex), group(live_turn), replying)
 
     def plus(self, count: int, wanted: Wanted, capacity: Capacity) -> "Census":
         """With so many more real-time calls."""
@@ -156,14 +154,7 @@ class Load(NamedTuple):
         duplex, turn = census.duplex, census.turn
         if duplex.calls + turn.calls > capacity.sessions:
             return f"it takes {capacity.sessions} calls at once"
-        # Any one `turn` call must be able to speak, however long it grows.
-        replying = census.replies * (census.live_turn.mean_pages + pages_for(REPLY_FRAMES)) + room_to_grow(
-            capacity.pages
-        )
-        replying = max(min(replying, census.replies * capacity.window), capacity.window if turn.calls else 0)
-        if duplex.pages + replying > capacity.pages or duplex.pages + turn.pages > capacity.pages + max(
-            0, capacity.host_pages - SWAP_PAGES * (not capacity.may_drop)
-        ):
+        if not _has_memory(capacity, census):
             return "its cache memory is taken by other calls"
         if census.live_duplex.calls + census.live_turn.calls == 1:  # there is no deadline that the newcomer could break
             return None
@@ -176,6 +167,15 @@ class Load(NamedTuple):
         if self.costs.move.seconds(COPIES_A_TURN * parked) > TURN_S / 2:
             return "its parked calls could not be brought back in time"
         return None
+
+
+def _has_memory(capacity: Capacity, census: Census) -> bool:
+    """Those that speak must fit on the device, and all of them on the device and the host together."""
+    usual = census.replies * (census.live_turn.mean_pages + pages_for(REPLY_FRAMES)) + room_to_grow(capacity.pages)
+    longest = capacity.window if census.turn.calls else 0  # any one call must be able to speak, however long it grows
+    replying = max(longest, min(usual, census.replies * capacity.window))
+    parking = capacity.host_pages if capacity.may_drop else max(0, capacity.host_pages - SWAP_PAGES)
+    return census.duplex.pages + max(replying, census.turn.pages - parking) <= capacity.pages
 
 
 def frame_seconds(costs: Costs, census: Census, replies: float, their_pages: float) -> float:
@@ -191,9 +191,8 @@ def frame_seconds(costs: Costs, census: Census, replies: float, their_pages: flo
     piggyback = costs.piggyback_for(listening / 2)
     seconds = 2 * costs.step.seconds(costs.step_units(rows / 2, pages / 2, piggyback)) + costs.handling_seconds(rows)
     if listening and not piggyback:
-        seconds += costs.encode.seconds(max(listening, SPAN_FRAMES)) + costs.prefill.seconds(
-            max(listening, SPAN_FRAMES)
-        )
+        frames = max(listening, SPAN_FRAMES)
+        seconds += costs.encode.seconds(frames) + costs.prefill.seconds(frames)
     if not costs.asynchronous:
         seconds += (census.live_duplex.calls + census.live_turn.calls) * costs.host
     return seconds

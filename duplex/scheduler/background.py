@@ -131,12 +131,15 @@ class Background:
 
     def _left(self, for_copying: bool = False) -> float:
         copying = self._move.seconds - self._hidden
-        return (
-            self._slack - self._encode.seconds - self._prefill.seconds - (copying if for_copying else max(0, copying))
-        )
+        spent = self._encode.seconds + self._prefill.seconds + (copying if for_copying else max(0, copying))
+        return self._slack - spent
 
-    def _grant(self, meter: Meter, wanted: int) -> int:
-        return meter.grant(wanted, self._left(meter is self._move), self._now, self._rationed or meter is self._move)
+    def _grant(self, meter: Meter, wanted: int, besides_s: float = 0.0) -> int:
+        """`besides_s` is what this work costs apart from its units."""
+        copies = meter is self._move
+        granted = meter.grant(wanted, self._left(copies) - besides_s, self._now, self._rationed or copies)
+        self._slack -= besides_s if granted else 0
+        return granted
 
     def _restore(self, plan: Plan, job: Job, pages: int) -> bool:
         """Returns whether all of its pages will be on the device."""
@@ -145,10 +148,10 @@ class Background:
             plan.moves += self._residency.restore(job, count)
         return not job.parked
 
-    def _grant_frames(self, meter: Meter, wanted: int, position: int = 0) -> int:
+    def _grant_frames(self, meter: Meter, wanted: int, position: int = 0, besides_s: float = 0.0) -> int:
         """Each chunk that the frames from `position` on touch is paid for whole."""
         before = position % meter.cost.chunk
-        granted = self._grant(meter, int(meter.cost.in_whole_chunks(before + wanted))) if wanted > 0 else 0
+        granted = self._grant(meter, int(meter.cost.in_whole_chunks(before + wanted)), besides_s) if wanted > 0 else 0
         return max(0, min(wanted, granted - before))
 
     def _plan_encoding(self, plan: Plan, job: Job) -> int:
@@ -179,11 +182,8 @@ class Background:
 
         Few do, so on a large device they share that room. If it runs out after all, the latest reply pauses.
         """
-        speakers, size = (
-            [job, *(other for other in self._jobs if other.reserved is not None)],
-            self._residency.pool.size,
-        )
-        held = job.wanted_pages + sum(other.claim for other in speakers[1:])
+        others, size = [other for other in self._jobs if other.reserved is not None], self._residency.pool.size
+        speakers, held = [job, *others], job.wanted_pages + sum(other.claim for other in others)
         if job.always_speaking or held + room_to_grow(size) <= size:
             return True
         longest = (
@@ -205,12 +205,12 @@ class Background:
             plan.moves += residency.park(victim, count, copies)
             self.displaced.append(victim)
             is_stuck = resident - victim.resident < min(count, resident) and residency.host_is_full
-            if (
-                is_stuck and residency.may_drop and victim.phase is not Phase.SCORING
-            ):  # a recording has no tape to go back to
+            has_tape = victim.phase is not Phase.SCORING
+            if is_stuck and has_tape and residency.may_drop:
                 residency.drop(victim)
-            self._unclaimed += resident - victim.resident
-            if (count := count - (resident - victim.resident)) <= 0:
+            freed = resident - victim.resident
+            self._unclaimed, count = self._unclaimed + freed, count - freed
+            if count <= 0:
                 return
 
     def _plan_prefill(self, plan: Plan, job: Job, encoded: int, pages: int, in_progress: set[bytes]) -> None:
@@ -219,11 +219,11 @@ class Background:
         page = table.length // PAGE
         if page < len(keys) and table.length % PAGE == 0 and keys[page] in in_progress:
             return  # another call is computing this page now, and will share it
-        self._slack -= (reading := self._costs.reading_seconds(len(table.pages)))
-        count = self._grant_frames(self._prefill, min(to_prefill(job, encoded), table.room(pages)), table.length)
-        if not count:
-            self._slack += reading
-        else:
+        wanted, reading_s = (
+            min(to_prefill(job, encoded), table.room(pages)),
+            self._costs.reading_seconds(len(table.pages)),
+        )
+        if count := self._grant_frames(self._prefill, wanted, table.length, reading_s):
             self._residency.grow(job, count)
             plan.prefills.append((job, count))
             in_progress.update(keys[page : (table.length + count) // PAGE])

@@ -21,9 +21,8 @@ class CpuPerFrame:
         self._sample = _, cpu, _ = now, self._cpu_seconds(), frames
         if now - began <= SAMPLE_S:
             measured = (cpu - cpu_before) / (frames - frames_before)
-            self.seconds += (RISE if measured > self.seconds else FALL) * (
-                min(measured, 2 * self.seconds) - self.seconds
-            )
+            weight = RISE if measured > self.seconds else FALL
+            self.seconds += weight * (min(measured, 2 * self.seconds) - self.seconds)
         else:  # a high figure would keep away the calls that could correct it
             faded = self._assumed_s + 0.5 ** ((now - began) / SAMPLE_S) * (self.seconds - self._assumed_s)
             self.seconds = min(self.seconds, faded)

@@ -86,11 +86,8 @@ class Scheduler:
 
     def _update(self, job: Job, demand: Demand, now: float) -> None:
         before, job.demand = job.demand, demand
-        same_turn = (demand.phase, demand.reply, demand.reply_frames) == (
-            before.phase,
-            before.reply,
-            before.reply_frames,
-        )
+        same_reply = (demand.reply, demand.reply_frames) == (before.reply, before.reply_frames)
+        same_turn = same_reply and demand.phase is before.phase
         if same_turn or job.always_speaking:  # a `duplex` call keeps its row whoever speaks
             return
         keeps_place = job.phase is Phase.EXPECTING and demand.phase is Phase.SPEAKING
@@ -105,7 +102,10 @@ class Scheduler:
         self._now = now
         for job, demand in demands.items():
             self._update(job, demand, now)
-            self._ready.pop(job, None) if demand.step_due is None else self._ready.update({job: demand.step_due})
+            if demand.step_due is None:
+                self._ready.pop(job, None)
+            else:
+                self._ready[job] = demand.step_due
             if job.reserved is not None and job.reserved_frames < 1:
                 job.reserved = None  # its reply has outrun its pages, and must wait for more
         self._waiting = [job for job in dict.fromkeys([*self._waiting, *demands]) if self._still_waits(job, now)]
@@ -156,12 +156,10 @@ class Scheduler:
     def _budget(self, live: list[Job]) -> float:
         """A frame that arrives just as this pass begins must wait it out, and still make its own step in time."""
         costs, listening = self.costs, self.census.listening / 2
-        pages = sum(len(job.table.pages) for job in live) + spans_for(listening) * self.census.live_turn.mean_pages
-        units = (
-            costs.step_units(len(live), pages, costs.piggyback_for(listening))
-            if costs.piggybacks
-            else self.step_units(Plan(live))
-        )
+        pages: float = sum(len(job.table.pages) for job in live)
+        if costs.piggybacks:
+            pages += spans_for(listening) * self.census.live_turn.mean_pages
+        units = costs.step_units(len(live), pages, costs.piggyback_for(listening))
         return FRAME_LIMIT_S - costs.step.seconds(units) - costs.handling_seconds(len(live)) if live else math.inf
 
     def _choose_rows(self, now: float) -> list[Job]:
@@ -191,16 +189,15 @@ class Scheduler:
         piggybacks = bool(self.costs.piggybacks and live and now < self._stepped_at + PATIENCE_S)
         horizon = now + stepping + (SLICE_S if piggybacks else longest)
         arriving = [job for job in live if job.next_frame <= horizon] or live[:1]
-        slack = min(self._budget(arriving) - stepping - self.costs.handling_seconds(len(plan.steps)), longest)
+        handling = self.costs.handling_seconds(len(plan.steps))
+        slack = min(self._budget(arriving) - stepping - handling, longest)
         if piggybacks and plan.steps:
             due = min((job.next_frame for job in plan.steps if job.realtime), default=math.inf)
-            own = due - MARGIN_S - now - stepping - self.costs.handling_seconds(len(plan.steps))
-            fill_piggyback(
-                plan, self._waiting, self.residency, self.costs, slack := min(slack, own), self.census.listening / 2
-            )
+            slack = min(slack, due - MARGIN_S - now - stepping - handling)
+            fill_piggyback(plan, self._waiting, self.residency, self.costs, slack, self.census.listening / 2)
             longer = self.costs.step.seconds(self.step_units(plan))
             slack, stepping = slack - (longer - stepping), longer
-        hidden = max(0, stepping - self.costs.handling_seconds(len(plan.steps))) if self.costs.asynchronous else 0
+        hidden = max(0, stepping - handling) if self.costs.asynchronous else 0
         self._background.fill(plan, self._waiting, slack, hidden, now, piggybacks)
         for job, count in plan.encodes:
             job.flush &= count < job.demand.to_encode

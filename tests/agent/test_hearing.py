@@ -16,7 +16,7 @@ from duplex.backends.stt import recognizer
 from duplex.backends.stt.base import Hints
 from duplex.backends.stt.int8 import Int8Linear, has_int8
 from duplex.backends.stt.local import LocalTranscriber
-from duplex.backends.stt.recognizer import PARAKEET, WHISPER, Recognizer
+from duplex.backends.stt.recognizer import PARAKEET, WHISPER, Recognizer, load
 from duplex.backends.stt.whisper_network import WINDOW, Network
 from duplex.options import EngineOptions, SessionOptions
 from duplex.streaming.files import AudioFile
@@ -130,15 +130,6 @@ class TestRealModels:
             text, language = model.hear(recording(name), hints)
             assert language == code and phrase in text
 
-    def test_turns_in_one_batch_are_heard_as_they_are_alone(self, model):
-        turns = [
-            (said(SENTENCE), Hints()),
-            (silence(1), Hints()),
-            (said("nine"), Hints()),
-            (recording("german"), Hints("de")),
-        ]
-        assert model.hear_all(turns) == [model.hear(*turn) for turn in turns]
-
     def test_a_call_can_return_to_english(self, model):
         assert model.hear(said(SENTENCE), Hints(likely_language="es")).language == "en"
 
@@ -185,3 +176,14 @@ class TestRealModels:
                 services.transcriber.check("xx", ())
         finally:
             await services.aclose()
+
+
+@pytest.mark.models
+def test_turns_in_one_batch_are_heard_as_they_are_alone(monkeypatch):
+    """Only a GPU takes batches, so the model is left unrounded, as it is there."""
+    monkeypatch.setattr("duplex.backends.stt.parakeet.place", lambda model, device: model)
+    model = load(PARAKEET)
+    turns = [(pcm, Hints()) for pcm in (said(SENTENCE), silence(1), said("nine"))] + [
+        (recording("german"), Hints("de"))
+    ]
+    assert model.hear_all(turns) == [model.hear(*turn) for turn in turns]

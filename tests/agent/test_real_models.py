@@ -13,6 +13,7 @@ from openai import AsyncOpenAI
 
 from duplex import DuplexError, DuplexSession, Engine
 from duplex.backends.llm.base import ChatRequest
+from duplex.models.personaplex.budget import GB, Machine
 from duplex.options import EngineOptions
 from duplex.runtime.load import load_model
 from tests.server.test_chat import Listener, connect, pages
@@ -54,7 +55,8 @@ def test_a_small_gpu_or_a_gated_model_also_gives_the_cascade(free_gb, reason, mo
         raise DuplexError("model_gated", "Accept its licence.")
 
     monkeypatch.setattr("duplex.models.personaplex.load.choose_device", lambda name: torch.device("cuda"))
-    monkeypatch.setattr("duplex.models.personaplex.load.free_bytes", lambda device: free_gb * 10**9)
+    card = Machine(True, free_gb * GB, 64 * GB, 1000 * GB)
+    monkeypatch.setattr("duplex.models.personaplex.load.describe_machine", lambda device: card)
     monkeypatch.setattr("duplex.models.personaplex.load.find_checkpoint", gated)
     with contextlib.closing(load_model(None, EngineOptions())) as model:
         assert model.info.name == "cascade" and reason in model.info.notice

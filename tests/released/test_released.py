@@ -10,6 +10,7 @@ import pytest
 from duplex.options import EngineOptions, SessionOptions
 from duplex.options.rules import declared
 from duplex_clients.harness.results import read_results, regressions
+from duplex_server.metrics import HISTOGRAMS
 from duplex_server.settings import Settings
 from tests.agent.test_tools import with_chat
 from tests.released import surface
@@ -72,7 +73,8 @@ def test_options_flags_variables_and_codes_remain(path):
     assert as_seen_by(flags, now) == flags
     assert not pinned(path, "variables") - set(surface.variables())
     declared_names = {name for kind in (SessionOptions, EngineOptions, Settings) for name in declared(kind)}
-    assert not pinned(path, "codes") - surface.source_strings() - declared_names
+    histograms = {f"duplex_{name}" for name in HISTOGRAMS}
+    assert not pinned(path, "codes") - surface.source_strings() - declared_names - histograms
 
 
 @each_release("surface.json")

@@ -47,11 +47,11 @@ def test_turn_calls_that_have_grown_long_leave_room_for_fewer():
     assert len(taken) <= 12
 
 
-@pytest.mark.parametrize("asynchronous", [False, True])
-def test_a_frame_is_priced_at_two_steps_and_then_none_is_late(asynchronous):
+@pytest.mark.parametrize(("asynchronous", "fit"), [(False, 7), (True, 8)])  # a CPU's steps wait for the host's work
+def test_a_frame_is_priced_at_two_steps_and_then_none_is_late(asynchronous, fit):
     rig = Rig(ScriptedModel(sessions=64, costs=Costs(Cost(0.02, 0.003), *FREE, asynchronous=asynchronous)))
     taken, why = ring(rig, mode="duplex")
-    assert len(taken) == 8 and "a frame could take 7" in why
+    assert len(taken) == fit and "a frame could take 7" in why
     for index, caller in enumerate(taken):
         caller.send(silence(10), at=1 + 0.011 * index)
     late_before = rig.late_frames

@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import signal
+from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -214,3 +215,11 @@ def test_a_layout_that_makes_no_sense_is_refused(options):
 def test_the_default_front_ends_follow_the_processors_and_the_calls(monkeypatch, processors, calls, front_ends):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(processors))
     assert layout.front_ends_for(calls, engine_options({}), cores=1) == front_ends
+
+
+def test_without_linux_it_is_one_process(monkeypatch):
+    monkeypatch.setattr(layout, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.delattr(os, "sched_getaffinity")
+    assert not layout.wants_several("cascade", engine_options({}))
+    with pytest.raises(DuplexError, match="need Linux"):
+        layout.wants_several("cascade", engine_options({"frontends": 2}))

@@ -111,7 +111,8 @@ def load_plain(name: str, options: EngineOptions) -> Loaded:
 def describe_machine(device: torch.device) -> Machine:
     if device.type != "cuda":  # there, formats are chosen by memory alone
         return Machine(False, free_bytes(CPU), free_bytes(CPU), bandwidth=math.inf)
-    speed, has_bfloat16 = bandwidth(device), torch.cuda.get_device_capability(device) >= (8, 0)
+    with _enough_memory("the model", device):
+        speed, has_bfloat16 = bandwidth(device), torch.cuda.get_device_capability(device) >= (8, 0)
     return Machine(True, free_bytes(device), free_bytes(CPU), speed, has_bfloat16)
 
 

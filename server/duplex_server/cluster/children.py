@@ -42,6 +42,7 @@ class Recipe(NamedTuple):
     settings: Settings
     configure_logs: Callable[[], None]
     run_loop: Callable[..., Any]
+    notice: str | None = None  # why the cascade is running in the speech model's place
 
 
 @contextlib.contextmanager
@@ -88,6 +89,9 @@ def run_front_end(
         runtime_of(engine).supervisor = folder / SUPERVISOR
         server = FrontEnd(engine, recipe.settings, Siblings(name, folder), orders)
         runtime_of(engine).load()
+        if recipe.notice:
+            speaker = runtime_of(engine).model
+            speaker.info = dataclasses.replace(speaker.info, notice=recipe.notice)
         gc.freeze()
         recipe.run_loop(server.run_with(engine))
 
@@ -166,9 +170,9 @@ def part_of(recipe: Recipe, index: int, count: int, **options: Any) -> Recipe:
     """For one of `count` processes, which divide the server's limits between them."""
 
     def part(limit: int) -> int:
-        return max(1, limit // count + (index < limit % count))
+        return limit // count + (index < limit % count)
 
     if limit := recipe.options.get("max_sessions"):
         options["max_sessions"] = part(limit)
-    settings = dataclasses.replace(recipe.settings, max_connections=part(recipe.settings.max_connections))
+    settings = dataclasses.replace(recipe.settings, max_connections=max(1, part(recipe.settings.max_connections)))
     return recipe._replace(options=recipe.options | {"frontends": None} | options, settings=settings)

@@ -158,6 +158,7 @@ class Supervisor:
     async def start_front_ends(self, count: int, **options: Any) -> ModelInfo:
         recipe, cores = self.recipe._replace(options=self.recipe.options | options), [core.name for core in self._cores]
         devices = self._options.device if len(cores) > 1 else None
+        count = min(count, recipe.settings.max_connections)
         for index in range(count):
             self._front_ends.append(FrontEnd(part_of(recipe, index, count, device=self._first_device), cores, devices))
             self._front_ends[-1].start(self._folder)
@@ -173,10 +174,8 @@ class Supervisor:
             await asyncio.sleep(WATCH_S / 4)
             await self._greet_cores()
             if lost := next((child for child in starting if not child.process.is_alive()), None):
-                ended = (
-                    f"A {lost.role}'s process ended with status {lost.process.exitcode} as it started. Is memory short?"
-                )
-                raise lost.error or DuplexError("engine_failed", ended)
+                ended = f"A {lost.role}'s process ended with status {lost.process.exitcode} as it started."
+                raise lost.error or DuplexError("engine_failed", f"{ended} Is memory short?")
 
     async def _greet_cores(self) -> None:
         for core in self._cores:
@@ -225,12 +224,8 @@ class Supervisor:
 
     def _watch(self, child: Child, now: float) -> None:
         stopping = self._stop_at < math.inf
-        if (
-            isinstance(child, FrontEnd)
-            and child.is_up
-            and now > child.heard_at + BLOCKED_S
-            and child.process.is_alive()
-        ):
+        is_silent = isinstance(child, FrontEnd) and child.is_up and now > child.heard_at + BLOCKED_S
+        if is_silent and child.process.is_alive():
             log.error("A front end has been blocked for %.0f s. An agent must not hold up its event loop.", BLOCKED_S)
             child.kill()
         if child.retry_at is None and not child.process.is_alive():
@@ -245,10 +240,8 @@ class Supervisor:
             log.error("A %s's process has ended, and will be replaced. %s", child.role, why)
         child.kill()  # whatever it had started
         child.failed_starts += not child.is_up
-        child.is_up, child.retry_at = (
-            False,
-            now + min(BACKOFF_S * (2 ** min(child.failed_starts, 8) - 1), MAX_BACKOFF_S),
-        )
+        child.is_up = False
+        child.retry_at = now + min(BACKOFF_S * (2 ** min(child.failed_starts, 8) - 1), MAX_BACKOFF_S)
         if isinstance(child, FrontEnd):
             (self._folder / f"front-{child.name}").unlink(missing_ok=True)
             self._retired.update(counters_of(child.status.tally) if child.status else {})
