@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -11,7 +12,7 @@ from duplex.agent.history import History
 from duplex.agent.responder import Responder
 from duplex.agent.toolbox import EngineTools
 from duplex.agent.turn_detector import TurnDetector
-from duplex.agent.user_turn import Listener, UserTurn
+from duplex.agent.user_turn import Listener, UserTurn, expected_terms
 from duplex.backends.llm.base import LOCAL_HISTORY_TOKENS
 from duplex.backends.pool import Backends
 from duplex.backends.stt.base import Transcription
@@ -64,6 +65,7 @@ class Pipeline:
     ) -> None:
         self.events: EventQueue[AgentEvent] = EventQueue(MAX_EVENTS)
         self._call, self._backends, self._transcribed = call, backends, setup.transcribed
+        self._shared_tools = tools
         self._jobs: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue(MAX_JOBS)
         self._tasks = tasks = asyncio.TaskGroup()
         self._history, self._listener = History(self._history_tokens, self._warn_of_forgetting), Listener(self._hear)
@@ -193,7 +195,11 @@ class Pipeline:
             self._responder.reply_lost_the_floor()
 
     async def _hear(self, pcm: Pcm, previous_language: str | None) -> Transcription:
-        heard = await self._backends.hear(pcm, self._call.options, previous_language)
+        options = self._call.options
+        if self._responder:
+            tools = *options.tools, *self._responder.settings.tools, *self._shared_tools.tools
+            options = dataclasses.replace(options, vocabulary=expected_terms(options.vocabulary, tools))
+        heard = await self._backends.hear(pcm, options, previous_language)
         if heard.language and heard.language != previous_language:
             await self._call.follow_language(heard.language)
         return heard

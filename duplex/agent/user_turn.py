@@ -5,15 +5,33 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import numpy as np
 
-from duplex.backends.stt.base import Transcription
+from duplex.backends.llm.schemas import enumerated
+from duplex.backends.stt.base import MAX_PROMPT_BYTES, Transcription
 from duplex.events import UserFrame
 from duplex.frames import Pcm, level
 from duplex.options import MAX_TEXT_CHARS
+from duplex.tools import Tool
 
 SEGMENT_FRAMES = 350  # 28 s, since Whisper takes 30
 CUT_WITHIN_FRAMES = 100
 MIN_SPEECH_MS = 100
 TAIL_FRAMES = 3  # of the silence after the speech. The rest would only cost time
+MIN_TERM_LETTERS = 3  # shorter values are codes, which nobody says
+
+
+def expected_terms(vocabulary: tuple[str, ...], tools: Sequence[Tool]) -> tuple[str, ...]:
+    """The call's own vocabulary, and then as many of the values that its tools list as a transcriber has room for.
+
+    A private tool's are left out, since the transcriber may be someone else's server.
+    """
+    terms, room = list(vocabulary), MAX_PROMPT_BYTES - sum(len(f"{term}, ".encode()) for term in vocabulary)
+    for value in (value for tool in tools if not tool.private for value in enumerated(tool.parameters)):
+        term = " ".join(value.replace("_", " ").split())
+        if term.isprintable() and sum(map(str.isalpha, term)) >= MIN_TERM_LETTERS and term not in terms:
+            if (room := room - len(f"{term}, ".encode())) < 0:
+                break
+            terms.append(term)
+    return tuple(terms)
 
 
 class Listener:

@@ -3,6 +3,7 @@
 import copy
 import re
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,27 +11,26 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from duplex.backends.llm.base import ChatRequest, Finish, ToolCall
+from duplex.backends.llm.call_writer import CallWriter, NoCall
+from duplex.backends.llm.context import Context, Decoder, Steps
+from duplex.backends.llm.grammar import MAX_CALL_TOKENS, NO_ANSWER, Grammars
 from duplex.backends.llm.markup import REASONING_TOKENS, THOUGHT_TAGS, Sections
 from duplex.backends.llm.narrow_decoder import NarrowDecoder, can_narrow
-from duplex.backends.llm.prompts import CALL_TAGS, TAGS, Prompter, parse_call
+from duplex.backends.llm.prompts import ASK_FOR, CALL_CLOSER, CALL_OPENER, CALL_TAGS, TAGS, Prompt, Prompter, parse_call
 from duplex.backends.pretrained import cache_argument, halve, pretrained
 from duplex.errors import DuplexError
 
-KEPT_CACHES = 3
+KEPT_CACHES = 4  # a call that has tools may use two: one with them, and one without
 SOFT_LIMIT_TOKENS = 40  # from here an answer stops at the end of its sentence, unless the request has its own limit
 MAX_TOKENS = 120
-MAX_CALL_TOKENS = 300
 MAX_PROMPT_TOKENS = 4096
 MAX_ANSWER_TOKENS = 4000  # of every kind, whatever the request allows
-CHUNK_TOKENS = 64  # of a prompt at a time, so that other calls' answers go on between
 TOKENS_PER_TURN = 30
 TOP_K = 25
+MIN_CALL_CHANCE = 0.05  # from this a call is tried first, since one that has no grounds is given up
+RESTART_CHANCE = 0.2  # from this, a model whose call was given up has nothing else in mind to say
 
-
-@dataclass
-class Prefix:
-    cache: Any
-    tokens: list[int]
+Piece = str | ToolCall | Finish
 
 
 class TorchDecoder:
@@ -62,18 +62,23 @@ class TorchDecoder:
 class AnswerParser:
     """The tokens that the model has chosen, sorted into speech, thoughts and tool calls."""
 
-    def __init__(
-        self, request: ChatRequest, opening: str, in_thought: bool, input_tokens: int, cached_tokens: int
-    ) -> None:
+    def __init__(self, request: ChatRequest, in_thought: bool, input_tokens: int, cached_tokens: int) -> None:
         self.tokens: list[int] = []
         self._input_tokens, self._cached_tokens = input_tokens, cached_tokens
         self._most_spoken = request.max_tokens
         self._thoughts, self._calls = Sections(THOUGHT_TAGS, in_thought), Sections(CALL_TAGS)
-        self._calls.feed(opening)
         self._text = self._speech = ""
         self._spoken = self._thought = self._called = 0  # tokens
 
-    def extend(self, text: str) -> list[str | ToolCall | Finish]:
+    @property
+    def in_thought(self) -> bool:
+        return self._thoughts.inside
+
+    @property
+    def calls(self) -> int:
+        return len(self._calls.taken)
+
+    def extend(self, text: str) -> list[Piece]:
         """`text` is that of all its tokens, since a token's own text depends on its neighbours."""
         new, self._text = text[len(self._text) :], text
         piece = self._calls.feed(self._thoughts.feed(new))
@@ -89,22 +94,23 @@ class AnswerParser:
         self._speech += piece
         return [piece] if piece else []
 
-    def end(self, truncated: bool) -> list[str | ToolCall | Finish]:
+    def end(self, truncated: bool) -> list[Piece]:
         rest = self._calls.feed(self._thoughts.finish(truncated)) + self._calls.finish(truncated)
         calls = [parse_call(text) for text in self._calls.taken]
         if not (self._speech or calls) and (self._calls.inside or self._thought > REASONING_TOKENS):
-            raise DuplexError("answer_failed", "The chat model stopped before it had an answer.")
+            raise DuplexError("answer_failed", NO_ANSWER)
         finish = Finish(truncated, self._input_tokens, len(self.tokens), self._cached_tokens)
         return [*([rest] if rest else []), *calls, finish]
 
 
 @dataclass
 class Generation:
-    prefix: Prefix
-    pending: list[int]  # tokens that are not in the cache yet
+    request: ChatRequest
+    prompt: Prompt
+    start: list[int]  # the prompt's tokens
+    context: Context
     answer: AnswerParser
-    temperature: float
-    generator: torch.Generator
+    ready: list[Piece]  # not yet handed over
 
 
 class ChatModel:
@@ -116,84 +122,119 @@ class ChatModel:
             self._tokenizer = pretrained(AutoTokenizer, name, "chat_template.jinja")
         self._prompter = Prompter(name, self._tokenizer, template_options)
         model = pretrained(AutoModelForCausalLM, name, dtype="auto").eval()
-        self._decoder = NarrowDecoder(model) if can_narrow(model) else TorchDecoder(model)
-        self._generations: dict[int, Generation] = {}
-        self._kept: list[Prefix] = []
+        self._decoder: Decoder = NarrowDecoder(model) if can_narrow(model) else TorchDecoder(model)
+        self._generations: dict[int, tuple[Generation, Iterator[None]]] = {}
+        self._kept: list[Context] = []
         ends = model.generation_config.eos_token_id
         markers = [token for token in self._tokenizer.all_special_tokens if token not in TAGS]
         self._stops = {*self._tokenizer.convert_tokens_to_ids(markers), *(ends if isinstance(ends, list) else [ends])}
+        self._grammars = Grammars(self._tokenizer, model.config.vocab_size) if self._prompter.supports_tools else None
+        self._opener = self._encode(CALL_OPENER)
 
     def warm_up(self, system_prompt: str) -> tuple[float, bool]:
         """The seconds that a turn takes, and whether it can use tools. Also leaves that prompt in a cache."""
-        self.begin(0, ChatRequest([{"role": "system", "content": system_prompt}]))
-        generation = self._generations[0]
-        self._forward(generation.prefix, generation.pending)
+        tokens = self._encode(self._prompter.prompt(ChatRequest([{"role": "system", "content": system_prompt}])).text)
+        self._kept = [context := Context(self._decoder).fork(tokens)]
+        list(context.read(tokens))
         started = time.perf_counter()
-        for token in generation.pending[-2:]:
-            self._forward(generation.prefix, [token])
-        self.end(0)
+        for token in tokens[-2:]:
+            list(context.read([*context.tokens, token]))
         return (time.perf_counter() - started) / 2 * TOKENS_PER_TURN, self._prompter.supports_tools
 
     def begin(self, key: int, request: ChatRequest, said: str = "") -> int:
         """Returns how many of the prompt's tokens were already cached. `said` is what a lost process had answered."""
-        text, opening = self._prompter.prompt(request)
-        prompt = self._tokenizer.encode(text + opening, add_special_tokens=False)
-        if len(prompt) > MAX_PROMPT_TOKENS:
+        prompt = self._prompter.prompt(request, with_decoy=len(self._opener) == 1)
+        tokens = self._encode(prompt.text)
+        if len(tokens) > MAX_PROMPT_TOKENS:
             raise DuplexError("answer_failed", f"The prompt is over the embedded model's {MAX_PROMPT_TOKENS} tokens.")
-        prefix, generator = self._longest_prefix(prompt), torch.Generator()
-        generator.manual_seed(generator.seed() if request.seed is None else request.seed)
-        cached, in_thought = len(prefix.tokens), (text + opening).rstrip().endswith(tuple(THOUGHT_TAGS))
-        answer = AnswerParser(request, opening, in_thought, len(prompt), cached)
-        if said:
-            closer = next((end for tag, end in THOUGHT_TAGS.items() if (text + opening).rstrip().endswith(tag)), "")
-            for token in self._tokenizer.encode(closer + said, add_special_tokens=False):
-                self._extend(answer, token)
-        pending = prompt[cached:] + answer.tokens
-        self._generations[key] = Generation(prefix, pending, answer, request.temperature or 0, generator)
+        context = self._closest_context(tokens)
+        closer = next((end for tag, end in THOUGHT_TAGS.items() if prompt.text.rstrip().endswith(tag)), "")
+        answer = AnswerParser(request, bool(closer), len(tokens), len(context.tokens))
+        for token in self._encode(closer + said) if said else ():
+            self._extend(answer, token)
+        generation = Generation(request, prompt, tokens, context, answer, [])
+        self._generations[key] = generation, (steps := self._generate(generation))
+        cached = len(context.tokens)
+        next(steps)  # up to the network's first pass
         return cached
 
-    def _longest_prefix(self, prompt: list[int]) -> Prefix:
-        def shared(kept: Prefix) -> int:
-            pairs = enumerate(zip(kept.tokens, prompt[:-1], strict=False))
-            return next((i for i, (a, b) in pairs if a != b), min(len(kept.tokens), len(prompt) - 1))
-
-        best = max(self._kept, key=shared, default=None)
-        if best is None:
-            return Prefix(self._decoder.fork(None, 0), [])
-        count = shared(best)
+    def _closest_context(self, prompt: list[int]) -> Context:
+        best = max(self._kept, key=lambda kept: kept.shared(prompt), default=Context(self._decoder))
+        count = best.shared(prompt)
         if len(best.tokens) - count < MAX_TOKENS and count > len(best.tokens) // 2:  # the same call's last turn
             self._kept = [kept for kept in self._kept if kept is not best]
-        return Prefix(self._decoder.fork(best.cache, count), prompt[:count])
+        return best.fork(prompt)
 
-    def advance(self, key: int) -> list[str | ToolCall | Finish] | None:
+    def advance(self, key: int) -> list[Piece] | None:
         """One step of the model. What it gives may be nothing yet, and the last thing is a `Finish`.
 
         None if the answer was begun by a process that this one has replaced.
         """
-        if (generation := self._generations.get(key)) is None:
+        if key not in self._generations:
             return None
-        chunk, generation.pending = generation.pending[:CHUNK_TOKENS], generation.pending[CHUNK_TOKENS:]
-        logits = self._forward(generation.prefix, chunk)
-        if generation.pending:
-            return []
-        answer, token = generation.answer, _choose(logits, generation.temperature, generation.generator)
-        generation.pending = [token]
-        if token in self._stops:
-            return answer.end(truncated=False)
-        return self._extend(answer, token)
-
-    def _extend(self, answer: AnswerParser, token: int) -> list[str | ToolCall | Finish]:
-        answer.tokens.append(token)
-        return answer.extend(self._tokenizer.decode(answer.tokens).rstrip("\ufffd"))  # half of a character
-
-    def _forward(self, prefix: Prefix, tokens: list[int]) -> torch.Tensor:
-        logits = self._decoder.forward(prefix.cache, tokens)
-        prefix.tokens += tokens
-        return logits
+        generation, steps = self._generations[key]
+        next(steps, None)
+        pieces, generation.ready = generation.ready, []
+        return pieces
 
     def end(self, key: int) -> None:
-        if (generation := self._generations.pop(key, None)) and generation.prefix.tokens:
-            self._kept = [*self._kept, generation.prefix][-KEPT_CACHES:]
+        if ended := self._generations.pop(key, None):
+            self._keep(ended[0].context)
+
+    def _keep(self, context: Context) -> None:
+        if context.tokens:
+            self._kept = [*self._kept, context][-KEPT_CACHES:]
+
+    def _generate(self, generation: Generation) -> Steps[None]:
+        request, answer, sampler = generation.request, generation.answer, torch.Generator()
+        sampler.manual_seed(sampler.seed() if request.seed is None else request.seed)
+        while True:
+            logits = yield from generation.context.read(generation.start + answer.tokens)
+            if not generation.prompt.tools and len(self._opener) == 1:
+                logits = logits.index_fill(0, torch.tensor(self._opener), -torch.inf)
+            token = _choose(logits, request.temperature or 0, sampler)
+            for each in (yield from self._call_in_place_of(generation, token, logits)):
+                generation.ready += answer.end(truncated=False) if each in self._stops else self._extend(answer, each)
+                if generation.ready and isinstance(generation.ready[-1], Finish):
+                    return
+
+    def _call_in_place_of(self, generation: Generation, token: int, logits: torch.Tensor) -> Steps[list[int]]:
+        """The tokens to go on with: a whole call if one is due and has grounds, and as a rule just `token`.
+
+        An opening tag of several tokens cannot be seen coming, so such a model gets help only with a required call.
+        """
+        prompt, answer = generation.prompt, generation.answer
+        if not (self._grammars and prompt.tools) or answer.in_thought:
+            return [token]
+        chance = float(logits.softmax(-1)[self._opener[0]]) if len(self._opener) == 1 else 0.0
+        chosen, required = [token] == self._opener, generation.request.tool_choice != "auto" and not answer.calls
+        if not (required or chosen or (chance >= MIN_CALL_CHANCE and not answer.tokens)):
+            return [token]
+        before, blank = generation.start + answer.tokens + self._opener, self._encode(prompt.blank) + self._opener
+        writer = CallWriter(self._grammars, generation.context, prompt, before, blank, not required, not answer.calls)
+        if isinstance(call := (yield from writer.write()), str):
+            return self._opener + self._grammars.encode(call) + self._encode(CALL_CLOSER)
+        if answer.calls:
+            return [self._tokenizer.eos_token_id]
+        if not chosen and chance < RESTART_CHANCE:
+            return [token]
+        self._take_tools_away(generation, call)
+        return []
+
+    def _take_tools_away(self, generation: Generation, reason: NoCall) -> None:
+        """A small model that is shown tools and is kept from calling one recites its instructions."""
+        note = [{"role": "system", "content": ASK_FOR.format(reason.missing)}] if reason.missing else []
+        generation.prompt = self._prompter.prompt(ChatRequest(generation.request.messages + note))
+        generation.start = self._encode(generation.prompt.text)
+        self._keep(generation.context)
+        generation.context = self._closest_context(generation.start)
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _extend(self, answer: AnswerParser, token: int) -> list[Piece]:
+        answer.tokens.append(token)
+        return answer.extend(self._tokenizer.decode(answer.tokens).rstrip("\ufffd"))  # half of a character
 
 
 def _choose(logits: torch.Tensor, temperature: float, generator: torch.Generator) -> int:

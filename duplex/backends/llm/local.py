@@ -15,7 +15,7 @@ from duplex.system.process import TRIES, ModelProcess
 Answerer = Callable[[list[dict[str, str]]], AsyncIterator[str]]
 T = TypeVar("T")
 
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CHAT_MODEL = "ibm-granite/granite-4.0-350m"
 TIMEOUT_S = 60.0  # between pieces, for an answerer or the embedded model
 DRAFTS_AT_ONCE = 4
 

@@ -1,4 +1,4 @@
-"""A Llama or Qwen2 network as one onnxruntime graph with 8-bit weights.
+"""A Llama, Qwen2 or Granite network as one onnxruntime graph with 8-bit weights.
 
 A token costs what it takes to read the weights, plus Python's time between operators. This halves the first and
 removes the second. onnxruntime rounds each product's inputs to 8 bits too, and these models have a few huge inputs,
@@ -6,7 +6,7 @@ so inputs and weights are first rotated in groups, which spreads each outlier ov
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
@@ -24,12 +24,29 @@ GROWTH = 256  # positions that a cache grows by
 
 def can_narrow(model: Any) -> bool:
     config = model.config
-    if config.model_type not in ("llama", "qwen2") or getattr(config, "sliding_window", None):
+    if config.model_type == "granitemoehybrid":  # Granite 4, whose larger sizes have experts and state-space layers
+        attends = all(layer.self_attn for layer in model.model.layers) and config.position_embedding_type == "rope"
+        if config.num_local_experts or not attends:
+            return False
+    elif config.model_type not in ("llama", "qwen2") or getattr(config, "sliding_window", None):
         return False
     head = model.model.layers[0].self_attn.head_dim
-    widths = config.hidden_size, config.intermediate_size, head * config.num_attention_heads
+    widths = config.hidden_size, _mlp_of(model.model.layers[0])[2].weight.shape[1], head * config.num_attention_heads
     plain = config.hidden_act == "silu" and config.rope_parameters["rope_type"] in ("default", "llama3")
     return plain and head % 16 == 0 and not any(width % GROUP for width in widths) and onnx_linear.available()
+
+
+class Linear(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+def _mlp_of(layer: Any) -> tuple[Linear, Linear, Linear]:
+    """Its gate, up and down projections. Granite keeps the first two in one matrix."""
+    if hasattr(layer, "mlp"):
+        return layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj
+    gate, up = layer.shared_mlp.input_linear.weight.chunk(2)
+    return Linear(gate), Linear(up), layer.shared_mlp.output_linear
 
 
 @dataclass
@@ -92,11 +109,15 @@ class Graph:
         x = self._input("x", TensorProto.FLOAT, [1, None, model.config.hidden_size])
         self._input("last", TensorProto.INT32, [1])
         self._input("total", TensorProto.INT32, [])
+        x = self._times(x, getattr(self._config, "embedding_multiplier", 1))  # this and the next two are Granite's
+        residual, cooling = (getattr(self._config, name, 1) for name in ("residual_multiplier", "logits_scaling"))
         for index, layer in enumerate(model.model.layers):
-            x = self._node("Add", x, self._attention(self._norm(x, layer.input_layernorm), layer.self_attn, index))
-            x = self._node("Add", x, self._mlp(self._norm(x, layer.post_attention_layernorm), layer.mlp))
+            attended = self._attention(self._norm(x, layer.input_layernorm), layer.self_attn, index)
+            x = self._node("Add", x, self._times(attended, residual))
+            mixed = self._mlp(self._norm(x, layer.post_attention_layernorm), *_mlp_of(layer))
+            x = self._node("Add", x, self._times(mixed, residual))
         x = self._node("Gather", x, self._constant(np.array([-1])), axis=1)
-        logits = self._linear(self._rotated(self._norm(x, model.model.norm)), model.lm_head)
+        logits = self._linear(self._rotated(self._times(self._norm(x, model.model.norm), 1 / cooling)), model.lm_head)
         self._graph.node.append(helper.make_node("Identity", [logits], [self._output("logits")]))
 
     def _attention(self, x: str, attention: Any, index: int) -> str:
@@ -107,13 +128,16 @@ class Graph:
         present = [self._output(f"present{i}") for i in slots]
         inputs, outputs = [qkv, "", "", *past, "last", "total", *self._angles], [f"attended{index}", *present]
         options = {"domain": onnx_linear.DOMAIN, "num_heads": heads, "kv_num_heads": kv_heads, "do_rotary": 1}
-        self._graph.node.append(helper.make_node("GroupQueryAttention", inputs, outputs, **options))
+        self._graph.node.append(helper.make_node("GroupQueryAttention", inputs, outputs, scale=attention.scaling, **options))
         return self._linear(self._rotated(outputs[0]), attention.o_proj)
 
-    def _mlp(self, x: str, mlp: Any) -> str:
+    def _mlp(self, x: str, gate: Linear, up: Linear, down: Linear) -> str:
         x = self._rotated(x)
-        gate = self._node("QuickGelu", self._linear(x, mlp.gate_proj), domain=onnx_linear.DOMAIN, alpha=1.0)  # SiLU
-        return self._linear(self._rotated(self._node("Mul", gate, self._linear(x, mlp.up_proj))), mlp.down_proj)
+        gated = self._node("QuickGelu", self._linear(x, gate), domain=onnx_linear.DOMAIN, alpha=1.0)  # SiLU
+        return self._linear(self._rotated(self._node("Mul", gated, self._linear(x, up))), down)
+
+    def _times(self, x: str, factor: float) -> str:
+        return x if factor == 1 else self._node("Mul", x, self._constant(np.array(factor, np.float32)))
 
     def _norm(self, x: str, norm: Any) -> str:
         scale = self._constant(norm.weight.float().numpy())

@@ -2,17 +2,40 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
 from duplex.backends.llm.base import ChatRequest, Message, ToolCall
 from duplex.backends.llm.markup import THOUGHT_TAGS, Sections, new_call_id
-from duplex.backends.llm.templates import arguments_of, for_template, offered_tools
+from duplex.backends.llm.schemas import Schema, plain
+from duplex.backends.llm.templates import OPENING, arguments_of, for_template, offered_tools
 from duplex.errors import DuplexError
 
-CALL_TAGS = {"<tool_call>": "</tool_call>"}  # around JSON, as Qwen and Hermes write calls
+CALL_OPENER, CALL_CLOSER = "<tool_call>", "</tool_call>"
+CALL_TAGS = {CALL_OPENER: CALL_CLOSER}  # around JSON, as Qwen and Hermes write calls
 TAGS = [tag for pair in (THOUGHT_TAGS | CALL_TAGS).items() for tag in pair]
+GUIDANCE = (
+    "When the user asks for something that a tool does, call the tool at once. "
+    "Leave out optional arguments that the user did not give."
+)
+ASK_FOR = "Ask the user for the {}."
+# A small model that has tools calls one whatever it is asked, but it chooses well among them. This one is never run:
+# choosing it means answering in words.
+DECOY = {
+    "name": "answer",
+    "description": "Answer a question, greet the user or chat. Use it when no other tool does what the user asks.",
+    "parameters": {"type": "object", "properties": {}},
+}
+
+
+class Prompt(NamedTuple):
+    text: str
+    blank: str  # the same instructions and tools, with no conversation
+    tools: dict[str, Schema]  # the parameters of those that it may call
+    decoy: str | None
+    said: str  # by the user and by tools
+    latest: str  # the user's last turn
 
 
 class Prompter:
@@ -25,15 +48,25 @@ class Prompter:
         self._markers = re.compile("|".join(map(re.escape, {*tokenizer.all_special_tokens, *added, *TAGS})))
         self.supports_tools = self._writes_calls_that_we_parse()
 
-    def prompt(self, request: ChatRequest) -> tuple[str, str]:
-        """The prompt, and the answer's opening: a call that is required is begun for the model."""
-        tools = offered_tools(request, self.supports_tools)
+    def prompt(self, request: ChatRequest, with_decoy: bool = False) -> Prompt:
+        offered = [each["function"] for each in offered_tools(request, self.supports_tools)]
+        tools = [tool | {"parameters": plain(tool.get("parameters") or {})} for tool in offered]
+        schemas = {tool["name"]: tool["parameters"] for tool in tools}
+        # The decoy is known by its first token, so no real tool may begin as it does.
+        is_free = not any(name.startswith("answer") for name in schemas)
+        decoys = [DECOY] if with_decoy and tools and request.tool_choice == "auto" and is_free else []
+        shown = self._without_markers([{"type": "function", "function": tool} for tool in tools + decoys])
+
         messages = [_with_parsed_arguments(each) for each in for_template(request.messages, self.supports_tools)]
-        text = self._render(self._without_markers(messages), self._without_markers(tools))
-        if not tools or request.tool_choice == "auto":
-            return text, ""
-        name = f' "{tools[0]["function"]["name"]}", "arguments":' if len(tools) == 1 else ""
-        return text, f'<tool_call>\n{{"name":{name}'
+        messages = self._without_markers(messages)
+        instructions = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
+        instructions += [GUIDANCE] if tools else []
+        system = [{"role": "system", "content": " ".join(instructions)}] if instructions else []
+        text = self._render(system + messages, shown)
+        blank = self._render([*system, {"role": "user", "content": OPENING}], shown) if tools else ""
+        said = " ".join(each["content"] for each in messages if each["role"] != "assistant")
+        spoken = [each.get("content") or "" for each in request.messages if each["role"] == "user"]
+        return Prompt(text, blank, schemas, "answer" if decoys else None, said, "".join(spoken[-1:]))
 
     def _render(self, messages: list[Message], tools: list[dict[str, Any]]) -> str:
         options = self._options | {"tools": tools or None, "add_generation_prompt": True, "tokenize": False}
