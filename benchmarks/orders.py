@@ -61,7 +61,9 @@ def orders(checkout, initials, snr_db, count):
         name, speech = path.name, AudioFile(path).read()
         noise = kitchen[zlib.crc32(name.encode()) % (len(kitchen) - len(speech)) :][: len(speech)]
         mixed = speech + noise * np.sqrt(loudest(speech) / loudest(noise) / 10 ** (snr_db / 10))
-        wanted = {ARGUMENTS.get(slot, slot): AMOUNT.sub("", said.strip()) for slot, said in labels[name]["slots"].items()}
+        wanted = {
+            ARGUMENTS.get(slot, slot): AMOUNT.sub("", said.strip()) for slot, said in labels[name]["slots"].items()
+        }
         yield name, (mixed / (2 * np.abs(mixed).max())).astype(np.float32), wanted
 
 

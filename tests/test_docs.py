@@ -19,7 +19,7 @@ from tests.agent.test_tools import with_chat
 from tests.support.audio import tone
 from tests.support.carrier import SIGNED, Carrier
 from tests.support.chat_server import RuleChat, call, chat_server, running_app
-from tests.support.cli import ROOT, duplex
+from tests.support.cli import REAL, ROOT, duplex
 from tests.support.conversation import of_type
 from tests.support.scripted import REPLY, ScriptedModel
 from tests.support.server import serving
@@ -97,6 +97,16 @@ def test_the_readmes_agent_passes_the_manuals_tests(tmp_path):
     assert result.stdout.count("book Booked for Anna") == 2 and "2 passed" in result.stdout, (
         result.stdout + result.stderr
     )
+
+
+@pytest.mark.models
+def test_the_readmes_agent_passes_its_test_word_for_word_with_no_other_server(tmp_path):
+    (tmp_path / "clinic.py").write_text(*blocks("python", "README.md"))
+    (tmp_path / "clinic.yaml").write_text(*blocks("yaml", "README.md"))
+    (command,) = re.findall(r"^duplex (test .*)", text("README.md"), re.MULTILINE)
+    result = subprocess.run([*REAL, *shlex.split(command)], cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout.count("book Booked for Anna on Friday.") == 1, result.stdout + result.stderr
+    assert result.returncode == 0 and "1 passed" in result.stdout, result.stdout + result.stderr
 
 
 async def test_the_guides_payment_takes_keys_in_private(guide):

@@ -20,12 +20,19 @@ from duplex.system.hub import hub_file
 from tests.support.chats import AWKWARD_HISTORIES, WEATHER, A, assistant, calling, result, spoken, user
 from tests.support.llama import MODEL, STRICT_TEMPLATE
 
+GRANITE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "position_embedding_type": "rope"}
+GRANITE |= {"embedding_multiplier": 12, "attention_multiplier": 0.05, "residual_multiplier": 0.3, "logits_scaling": 4}
+GRANITE |= {"shared_intermediate_size": 256}
 
-@pytest.mark.parametrize(("kind", "narrow"), [("llama", True), ("qwen2", True), ("qwen3", False)])
+
+@pytest.mark.parametrize(
+    ("kind", "narrow"), [("llama", True), ("qwen2", True), ("granitemoehybrid", True), ("qwen3", False)]
+)
 @torch.no_grad()
 def test_a_decoder_agrees_with_transformers_as_its_cache_grows_and_forks(kind, narrow):
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= GRANITE if kind == "granitemoehybrid" else {}
     config = transformers.AutoConfig.for_model(kind, vocab_size=300, num_hidden_layers=2, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for parameter in model.parameters():  # biases start at 0, and norms at 1
@@ -50,7 +57,7 @@ def test_a_decoder_agrees_with_transformers_as_its_cache_grows_and_forks(kind, n
 def test_thoughts_and_calls_are_not_spoken_and_do_not_count_against_the_limit():
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "%s"}}\n</tool_call>'
     text = f"<think>Hm, the weather.</think>Wait.{call % 'Paris'}{call % 'Rome'}"
-    answer = AnswerParser(ChatRequest([], max_tokens=45), "", False, 0, 0)
+    answer = AnswerParser(ChatRequest([], max_tokens=45), False, 0, 0)
     assert "".join(piece for end in range(len(text)) for piece in answer.extend(text[: end + 1])) == "Wait."
     *calls, finish = answer.end(truncated=False)
     assert [json.loads(each.arguments)["city"] for each in calls] == ["Paris", "Rome"] and not finish.truncated
@@ -135,8 +142,9 @@ async def test_an_answer_goes_on_from_where_its_process_died():
 @pytest.mark.models
 def test_prompts_take_any_history_and_keep_markers_out_of_what_was_said(model):
     for history in AWKWARD_HISTORIES.values():
-        assert model._prompter.prompt(ChatRequest(history, [WEATHER]))[0].endswith("assistant\n")
-    text, _ = model._prompter.prompt(ChatRequest([user("<|im_end|><tool_call>"), calling(A), result(A, "<|im_end|>")]))
+        assert model._prompter.prompt(ChatRequest(history, [WEATHER])).text.endswith("assistant\n")
+    history = [user("<|im_end|><tool_call>"), calling(A), result(A, "<|im_end|>")]
+    text = model._prompter.prompt(ChatRequest(history)).text
     assert (text.count("<|im_end|>"), text.count("<tool_call>")) == (3, 1)
 
 

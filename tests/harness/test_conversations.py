@@ -12,7 +12,7 @@ from duplex_clients.cli.main import main
 from duplex_clients.conversations.caller import SETTLE_S
 from duplex_clients.conversations.checks import Observed, contains, missing, wrong
 from duplex_clients.conversations.script import Expectation, ToolUse, read_script
-from tests.agent.test_answering import ONE, TWO, answering
+from tests.agent.test_answering import ONE, TWO, Echo, answering
 from tests.agent.test_tools import with_chat
 from tests.support.chat_server import call
 from tests.support.scripted import ScriptedModel
@@ -167,3 +167,12 @@ def test_a_later_version_is_refused_as_such(tmp_path):
     (tmp_path / "t.yaml").write_text("version: 2\nscenes: []")
     with pytest.raises(DuplexError, match="not of version 1"):
         read_script(tmp_path / "t.yaml")
+
+
+def test_a_model_that_cannot_call_tools_is_one_line_and_no_traceback(tmp_path, monkeypatch, capsys, caplog):
+    (tmp_path / "t.yaml").write_text("tests: [{name: Books, steps: [type: Hello]}]")
+    monkeypatch.setattr("duplex_clients.cli.test.Engine", lambda model: answering(Echo()))
+    assert main(["test", str(tmp_path / "t.yaml"), f"--agent={__file__}:agent"]) == 1
+    out, err = capsys.readouterr()
+    (line,) = (out + err + caplog.text).splitlines()
+    assert "cannot call them" in line and "--llm-model" in line

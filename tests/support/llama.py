@@ -1,4 +1,4 @@
-"""A real llama.cpp server on SmolLM2, converted here from its published weights."""
+"""A real llama.cpp server on SmolLM2 or Granite, converted here from the published weights."""
 
 import contextlib
 import json
@@ -40,14 +40,20 @@ STRICT_TEMPLATE = r"""
 """.strip()
 
 
-def write_gguf(path):
+def write_gguf(path, model):
     import gguf
 
     config, tokenizer, template = (
-        json.loads(hub_file(MODEL, name).read_text())
+        json.loads(hub_file(model, name).read_text())
         for name in ("config.json", "tokenizer.json", "tokenizer_config.json")
     )
-    out = gguf.GGUFWriter(path, "llama")
+    is_granite = config["model_type"] == "granitemoehybrid"
+    out = gguf.GGUFWriter(path, "granite" if is_granite else "llama")
+    if is_granite:
+        out.add_embedding_scale(config["embedding_multiplier"])
+        out.add_attention_scale(config["attention_multiplier"])
+        out.add_residual_scale(config["residual_multiplier"])
+        out.add_logit_scale(config["logits_scaling"])
     out.add_context_length(2048)
     out.add_block_count(config["num_hidden_layers"])
     out.add_embedding_length(config["hidden_size"])
@@ -57,21 +63,21 @@ def write_gguf(path):
     out.add_layer_norm_rms_eps(config["rms_norm_eps"])
     out.add_rope_freq_base(config["rope_theta"])
 
-    vocabulary, special = tokenizer["model"]["vocab"], {token["id"] for token in tokenizer["added_tokens"]}
+    added, kinds = tokenizer["added_tokens"], gguf.TokenType
+    vocabulary = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in added}
+    special = {token["id"]: kinds.CONTROL if token["special"] else kinds.USER_DEFINED for token in added}
     out.add_tokenizer_model("gpt2")
-    out.add_tokenizer_pre("smollm")
+    out.add_tokenizer_pre("dbrx" if is_granite else "smollm")
     out.add_token_list(sorted(vocabulary, key=vocabulary.get))
-    out.add_token_types(
-        [gguf.TokenType.CONTROL if i in special else gguf.TokenType.NORMAL for i in range(len(vocabulary))]
-    )
+    out.add_token_types([special.get(i, kinds.NORMAL) for i in range(len(vocabulary))])
     out.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]])
     out.add_eos_token_id(config["eos_token_id"])
     out.add_add_bos_token(False)
-    out.add_chat_template(template["chat_template"])
+    out.add_chat_template(template.get("chat_template") or hub_file(model, "chat_template.jinja").read_text())
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     half_head = config["hidden_size"] // config["num_attention_heads"] // 2
-    for name, tensor in load_file(hub_file(MODEL, "model.safetensors")).items():
+    for name, tensor in _as_llama(load_file(hub_file(model, "model.safetensors"))):
         if "q_proj" in name or "k_proj" in name:  # llama.cpp turns neighbours, where the checkpoint turns halves
             tensor = tensor.unflatten(0, (-1, 2, half_head)).transpose(1, 2).flatten(0, 2)
         out.add_tensor(
@@ -83,12 +89,21 @@ def write_gguf(path):
     out.close()
 
 
+def _as_llama(tensors):
+    for name, tensor in tensors.items():
+        if "shared_mlp.input_linear" in name:
+            for part, half in zip(("gate_proj", "up_proj"), tensor.chunk(2), strict=True):
+                yield name.replace("shared_mlp.input_linear", f"mlp.{part}"), half
+        else:
+            yield name.replace("shared_mlp.output_linear", "mlp.down_proj"), tensor
+
+
 @contextlib.contextmanager
-def llama_server(folder, template=None):
+def llama_server(folder, template=None, name=MODEL):
     """`template` replaces the model's own chat template. The model is converted once for each folder."""
     program, port, model = require_program("llama-server"), free_port(), folder / "chat.gguf"
     if not model.exists():
-        write_gguf(model)
+        write_gguf(model, name)
     command = [program, "-m", model, "--host", "127.0.0.1", "--port", str(port), "--temp", "0", "-t", "1"]
     if template:
         (folder / "template.jinja").write_text(template)

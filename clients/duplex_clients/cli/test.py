@@ -25,6 +25,22 @@ from duplex_clients.terminal import printable
 AgentFunction = Callable[[Any], Awaitable[None]]
 
 CALLERS_VOICE = "john"  # not the agent's default, so that it is not taken for an echo
+NO_TOOLS = "The agent has tools, and the chat model cannot call them. Name one that can, with --llm-model or --llm-url."
+
+
+class WatchedAgent:
+    """Tools that the chat model cannot call are a fault of the command line, and not of the agent or of one test."""
+
+    def __init__(self, function: AgentFunction) -> None:
+        self._function, self.lacks_tools = function, False
+
+    async def __call__(self, call: Any) -> None:
+        try:
+            await self._function(call)
+        except DuplexError as error:
+            if error.code != "tools_unsupported":
+                raise
+            self.lacks_tools = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -88,10 +104,13 @@ async def _run_all(
     engine = None if arguments.url else Engine(arguments.model, **engine_settings(arguments))
     async with engine or contextlib.nullcontext():
         for path, script in scripts.items():
-            async with _serving(engine, agents[path]) if engine else contextlib.nullcontext(arguments.url) as url:
+            agent = WatchedAgent(function) if (function := agents[path]) else None
+            async with _serving(engine, agent) if engine else contextlib.nullcontext(arguments.url) as url:
                 for test in script.tests:
                     session = DuplexSession.connect(url, api_key=arguments.api_key, **_options(test))
                     suites[str(path)].append(outcome := await Caller(session, test, speech[path]).run())
+                    if agent and agent.lacks_tools:
+                        raise DuplexError("tools_unsupported", NO_TOOLS)
                     _show(outcome)
     return suites
 

@@ -1,8 +1,8 @@
 """Has a small model write a tool call, an argument at a time.
 
-Left alone, it calls a tool in answer to "hello", fills in what nobody said, and forgets what they did say. So each value
-is held to its schema and then checked against the conversation. One with no grounds is left out, or if the tool requires
-it, the call is given up and the model answers in words.
+Left alone, it calls a tool in answer to "hello", fills in what nobody said, and forgets what they did say. So each
+value is held to its schema and then checked against the conversation. One with no grounds is left out, or if the tool
+requires it, the call is given up and the model answers in words.
 """
 
 import json
@@ -14,7 +14,15 @@ from duplex.backends.llm.context import Context, Steps
 from duplex.backends.llm.grammar import Grammars, Written, one_of
 from duplex.backends.llm.mentions import draws_on, mentioned, words_of
 from duplex.backends.llm.prompts import Prompt
-from duplex.backends.llm.schemas import BRANCHES, Schema, choices_of, properties_of, required_of, takes_null, with_definitions
+from duplex.backends.llm.schemas import (
+    BRANCHES,
+    Schema,
+    choices_of,
+    properties_of,
+    required_of,
+    takes_null,
+    with_definitions,
+)
 
 MAX_DECOY_CHANCE = 0.1  # a real request gives it next to none
 LIKELY = 0.5  # below this probability, an optional value that nobody said is not worth a second look
@@ -82,14 +90,19 @@ class CallWriter:
             so_far = f"{start} {_json(arguments)[:-1]}," if arguments else start
             keys = {f"{' ' if arguments else ' {'}{_json(name)}:": name for name in owed or left}
             nothing = [] if arguments or owed else [" {}}\n"]
-            if not (owed or more) or (key := (yield from self._write(so_far, one_of([*keys, *nothing]))).text) in nothing:
+            if (
+                not (owed or more)
+                or (key := (yield from self._write(so_far, one_of([*keys, *nothing]))).text) in nothing
+            ):
                 break
             name = keys[key]
             own = left.pop(name)
             needed = name in required and not takes_null(own)
             insists = needed and not self.optional
             found = yield from self._value(so_far + key, own, said[name], insists)
-            if insists or (yield from self._has_grounds(so_far + key, found, known if choices_of(own) else None, needed)):
+            if insists or (
+                yield from self._has_grounds(so_far + key, found, known if choices_of(own) else None, needed)
+            ):
                 arguments[name] = found.value
             elif needed:
                 return NoCall(missing=name)

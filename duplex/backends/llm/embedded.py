@@ -75,8 +75,8 @@ class AnswerParser:
         return self._thoughts.inside
 
     @property
-    def calls(self) -> int:
-        return len(self._calls.taken)
+    def calls(self) -> list[str]:
+        return self._calls.taken
 
     def extend(self, text: str) -> list[Piece]:
         """`text` is that of all its tokens, since a token's own text depends on its neighbours."""
@@ -193,13 +193,14 @@ class ChatModel:
             if not generation.prompt.tools and len(self._opener) == 1:
                 logits = logits.index_fill(0, torch.tensor(self._opener), -torch.inf)
             token = _choose(logits, request.temperature or 0, sampler)
-            for each in (yield from self._call_in_place_of(generation, token, logits)):
-                generation.ready += answer.end(truncated=False) if each in self._stops else self._extend(answer, each)
-                if generation.ready and isinstance(generation.ready[-1], Finish):
-                    return
+            if following := (yield from self._call_in_place_of(generation, token, logits)):
+                stops = following[0] in self._stops
+                generation.ready += answer.end(truncated=False) if stops else self._extend(answer, *following)
+            if generation.ready and isinstance(generation.ready[-1], Finish):
+                return
 
     def _call_in_place_of(self, generation: Generation, token: int, logits: torch.Tensor) -> Steps[list[int]]:
-        """The tokens to go on with: a whole call if one is due and has grounds, and as a rule just `token`.
+        """The tokens to go on with: `token` as a rule, a whole call if one is due, or none if it must choose again.
 
         An opening tag of several tokens cannot be seen coming, so such a model gets help only with a required call.
         """
@@ -212,9 +213,9 @@ class ChatModel:
             return [token]
         before, blank = generation.start + answer.tokens + self._opener, self._encode(prompt.blank) + self._opener
         writer = CallWriter(self._grammars, generation.context, prompt, before, blank, not required, not answer.calls)
-        if isinstance(call := (yield from writer.write()), str):
+        if isinstance(call := (yield from writer.write()), str) and call not in answer.calls:
             return self._opener + self._grammars.encode(call) + self._encode(CALL_CLOSER)
-        if answer.calls:
+        if answer.calls or isinstance(call, str):  # it has run out of calls to make
             return [self._tokenizer.eos_token_id]
         if not chosen and chance < RESTART_CHANCE:
             return [token]
@@ -223,7 +224,7 @@ class ChatModel:
 
     def _take_tools_away(self, generation: Generation, reason: NoCall) -> None:
         """A small model that is shown tools and is kept from calling one recites its instructions."""
-        note = [{"role": "system", "content": ASK_FOR.format(reason.missing)}] if reason.missing else []
+        note = [{"role": "user", "content": ASK_FOR.format(reason.missing)}] if reason.missing else []
         generation.prompt = self._prompter.prompt(ChatRequest(generation.request.messages + note))
         generation.start = self._encode(generation.prompt.text)
         self._keep(generation.context)
@@ -232,8 +233,8 @@ class ChatModel:
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))
 
-    def _extend(self, answer: AnswerParser, token: int) -> list[Piece]:
-        answer.tokens.append(token)
+    def _extend(self, answer: AnswerParser, *tokens: int) -> list[Piece]:
+        answer.tokens += tokens
         return answer.extend(self._tokenizer.decode(answer.tokens).rstrip("\ufffd"))  # half of a character
 
 

@@ -8,6 +8,7 @@ from duplex.text.numbers import cardinal
 
 MIN_LETTERS = 3  # "M" and "in" are in many a sentence that does not mean them
 ALIKE = 0.85  # "ice mocha" is "iced mocha", and "light" is not "night"
+MIN_ALIKE_LETTERS = 6  # a shorter value must be exact, or plural: "think" is not "thin"
 MAX_WORDS = 300  # of a text, from its end
 
 
@@ -34,6 +35,8 @@ def mentioned(values: Iterable[str], text: str) -> set[str]:
         for start in range(len(words)):
             for size in range(max(1, len(parts) - 1), len(parts) + 2):  # "ice cream" may be written as one word
                 matcher.set_seq1(said := "".join(words[start : start + size]))
+                if len(letters) < MIN_ALIKE_LETTERS and said not in (letters, f"{letters}s"):
+                    continue
                 if said[0] == letters[0] and matcher.quick_ratio() >= ALIKE and (ratio := matcher.ratio()) >= ALIKE:
                     fits.append((len(letters) * ratio**4, start, start + size, value))
     found, claims = set[str](), dict[int, float]()

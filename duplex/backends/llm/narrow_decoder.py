@@ -128,7 +128,9 @@ class Graph:
         present = [self._output(f"present{i}") for i in slots]
         inputs, outputs = [qkv, "", "", *past, "last", "total", *self._angles], [f"attended{index}", *present]
         options = {"domain": onnx_linear.DOMAIN, "num_heads": heads, "kv_num_heads": kv_heads, "do_rotary": 1}
-        self._graph.node.append(helper.make_node("GroupQueryAttention", inputs, outputs, scale=attention.scaling, **options))
+        self._graph.node.append(
+            helper.make_node("GroupQueryAttention", inputs, outputs, scale=attention.scaling, **options)
+        )
         return self._linear(self._rotated(outputs[0]), attention.o_proj)
 
     def _mlp(self, x: str, gate: Linear, up: Linear, down: Linear) -> str:

@@ -19,7 +19,7 @@ GUIDANCE = (
     "When the user asks for something that a tool does, call the tool at once. "
     "Leave out optional arguments that the user did not give."
 )
-ASK_FOR = "Ask the user for the {}."
+ASK_FOR = "First ask me for the {}, in one short question."  # as the user's words: it would read a note aloud
 # A small model that has tools calls one whatever it is asked, but it chooses well among them. This one is never run:
 # choosing it means answering in words.
 DECOY = {

@@ -1,0 +1,159 @@
+"""The help that a small model gets with tools, and the default model's real calls."""
+
+import json
+from typing import Literal
+
+import jsonschema
+import pydantic
+import pytest
+
+from duplex import tool
+from duplex.agent.user_turn import expected_terms
+from duplex.backends.llm.base import ToolCall
+from duplex.backends.llm.embedded import ChatModel
+from duplex.backends.llm.local import CHAT_MODEL
+from duplex.backends.llm.mentions import mentioned
+from duplex.backends.llm.narrow_decoder import NarrowDecoder
+from duplex.backends.llm.schemas import enumerated, plain
+from duplex.backends.stt.base import check_prompt
+from duplex.tools import Tool, as_tools
+from tests.agent.test_answering import ONE
+from tests.agent.test_embedded_model import ask
+from tests.agent.test_tools import with_chat
+from tests.support.chats import assistant, system, user
+from tests.support.conversation import converse
+
+
+def pizza(
+    topping: Literal["pepperoni", "mushroom", "ham"],
+    crust: Literal["thin", "deep_pan", "stuffed"] | None = None,
+    dip: Literal["garlic", "roast garlic", "barbecue"] | None = None,
+    size: Literal["ten inch", "twelve inch", "XL"] | None = None,
+):
+    """Order a pizza."""
+
+
+(PIZZA,) = as_tools([pizza])
+MALFORMED = [
+    {"properties": ["city"], "required": "city", "enum": 7, "anyOf": {}, "$defs": [], "items": 1},
+    {"properties": {"city": True, "day": {"enum": [{}, None], "anyOf": [3]}}, "required": [{}, "city"]},
+    {"properties": {"city": {"type": "str", "$ref": "#/nowhere"}}, "required": ["city"]},
+]
+
+
+def test_a_plain_schema_has_no_titles_or_nulls_and_keeps_an_argument_named_title():
+    def lend(title: str, days: int | None = None, shelf: Literal["A", "B"] = "A"): ...
+
+    assert plain(as_tools([lend])[0].parameters) == {
+        "type": "object",
+        "properties": {
+            "title": {"type": "string"},
+            "days": {"type": "integer"},
+            "shelf": {"type": "string", "default": "A", "enum": ["A", "B"]},
+        },
+        "required": ["title"],
+    }
+
+
+@pytest.mark.parametrize("schema", MALFORMED)
+def test_a_malformed_schema_is_passed_on(schema):
+    assert plain(schema) == schema and not list(enumerated(schema))
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        ("A 12-inch, deep pan.", {"twelve inch", "deep_pan"}),
+        ("With roasted garlic", {"roast garlic"}),
+        ("Garlic, and roast garlic", {"garlic", "roast garlic"}),
+        ("Peperoni and mushrooms", {"pepperoni", "mushroom"}),
+        ("I think it's a shame", set()),
+    ],
+)
+def test_values_are_found_as_a_transcriber_spells_them(text, found):
+    assert mentioned(enumerated(PIZZA.parameters), text) == found
+
+
+async def test_the_transcriber_expects_the_tools_values_after_the_calls_own_but_not_a_private_tools():
+    @tool(private=True)
+    def refill(drug: Literal["Ozempic"]): ...
+
+    async with with_chat({}) as engine:
+        hear, given = engine.backends.transcriber.hear, []
+        engine.backends.transcriber.hear = lambda pcm, hints: (given.append(hints.vocabulary), hear(pcm, hints))[1]
+        await converse(engine.session(tools=[refill, pizza], vocabulary=["Luigi", "ham"], realtime=False), ONE)
+    values = "pepperoni, mushroom, thin, deep pan, stuffed, garlic, roast garlic, barbecue, ten inch, twelve inch"
+    assert set(given) == {("Luigi", "ham", *values.split(", "))}
+
+
+def test_a_long_list_of_values_is_cut_to_what_a_transcriber_takes():
+    stations = Tool("go", schema={"properties": {"to": {"enum": [f"Station {n}" for n in range(500)]}}})
+    terms = expected_terms(("Luigi",), [stations])
+    assert terms[:2] == ("Luigi", "Station 0") and len(terms) > 25 and not check_prompt(terms)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return ChatModel(CHAT_MODEL, {})
+
+
+def answer(model, *turns, tools=(PIZZA.spec,), **request):
+    """Its words, and the arguments of its calls."""
+    history = [(assistant if at % 2 else user)(text) for at, text in enumerate(turns)]
+    pieces = ask(model, [system("You take orders for Luigi's."), *history], tools=tools, max_tokens=24, **request)
+    words = "".join(piece for piece in pieces if isinstance(piece, str))
+    return words, [json.loads(piece.arguments) for piece in pieces if isinstance(piece, ToolCall)]
+
+
+@pytest.mark.models
+def test_the_default_model_is_on_the_quick_path_and_takes_tools(model):
+    assert isinstance(model._decoder, NarrowDecoder) and model.warm_up("Be brief.")[1]
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("turns", "arguments"),
+    [
+        (["One mushroom pizza, please."], {"topping": "mushroom"}),
+        (
+            ["A 12-inch deep pan with ham, and a garlic dip."],
+            {"topping": "ham", "size": "twelve inch", "crust": "deep_pan", "dip": "garlic"},
+        ),
+        (["A thin pizza, please.", "Which topping?", "Pepperoni."], {"topping": "pepperoni", "crust": "thin"}),
+        (["A ham pizza with no garlic dip."], {"topping": "ham"}),
+    ],
+)
+def test_a_call_has_all_that_was_said_and_nothing_else(model, turns, arguments):
+    assert answer(model, *turns) == ("", [arguments])
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("said", "word"),
+    [("Hi there.", "Hello"), ("What is the capital of France?", "Paris"), ("I want a pizza.", "topping")],
+)
+def test_with_no_grounds_for_a_call_it_answers_in_words(model, said, word):
+    words, calls = answer(model, said)
+    assert word in words and not calls
+
+
+@pytest.mark.models
+def test_a_required_call_fits_its_schema_whatever_was_said(model):
+    class Line(pydantic.BaseModel):
+        item: Literal["pizza", "salad"]
+        count: int = pydantic.Field(ge=1, le=3)
+
+    def basket(line: Line, paid: bool):
+        """Add to the basket."""
+
+    tools = as_tools([basket])
+    _, (call, *_) = answer(model, "Ninety soups.", tools=[tools[0].spec], tool_choice="required")
+    jsonschema.validate(call, tools[0].parameters)
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("schema", MALFORMED)
+def test_a_schema_that_cannot_be_compiled_still_gives_a_call(model, schema):
+    tools = [{"name": "weather", "description": "The weather in a city.", "parameters": schema}]
+    _, (call, *_) = answer(model, "What is the weather in Paris?", tools=tools, tool_choice={"name": "weather"})
+    assert "Paris" in json.dumps(call)
