@@ -1,7 +1,11 @@
-"""The embedded chat model with 8-bit weights in onnxruntime, against 16-bit weights in PyTorch: speed and answers."""
+"""The embedded chat model with 8-bit weights in onnxruntime, against 16-bit weights in PyTorch: speed and answers.
+
+With --against, it times two models in turn, each up to the words that the voice needs for its first sound.
+"""
 
 import argparse
 import os
+import re
 import statistics
 import time
 
@@ -10,8 +14,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in the model's own pro
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from duplex.backends.llm.base import DEFAULT_PROMPT
-from duplex.backends.llm.embedded import TorchDecoder
+from duplex.backends.llm.base import DEFAULT_PROMPT, ChatRequest, Finish
+from duplex.backends.llm.embedded import ChatModel, TorchDecoder
 from duplex.backends.llm.local import CHAT_MODEL
 from duplex.backends.llm.narrow_decoder import NarrowDecoder
 from duplex.backends.pretrained import pretrained
@@ -29,6 +33,7 @@ QUESTIONS = {
     "Which gas do plants take in?": "dioxide",
 }
 MAX_TOKENS = 20
+ROUNDS = 2
 
 
 def answer(decoder, cache, question, stop):
@@ -61,6 +66,12 @@ class GenAiDecoder:
         return torch.tensor(self._generator.get_logits()).flatten()
 
 
+def report(what, pairs):
+    ours, theirs = (1000 * statistics.median(each) for each in zip(*pairs, strict=True))
+    low, middle, high = (pick([a / b for a, b in pairs]) for pick in (min, statistics.median, max))
+    print(f"{what}: {ours:.0f} ms against {theirs:.0f}; ratio {middle:.2f} ({low:.2f} to {high:.2f})")
+
+
 def main(name, genai_folder):
     tokenizer, model = pretrained(AutoTokenizer, name), pretrained(AutoModelForCausalLM, name, dtype="auto").eval()
     narrow, wide = NarrowDecoder(model), GenAiDecoder(genai_folder) if genai_folder else TorchDecoder(model)
@@ -85,16 +96,43 @@ def main(name, genai_folder):
                 divergences.append(float((theirs.exp() * (theirs - ours)).sum()))
 
     for what, pairs in times.items():
-        ours, theirs = (1000 * statistics.median(each) for each in zip(*pairs, strict=True))
-        low, middle, high = (pick([a / b for a, b in pairs]) for pick in (min, statistics.median, max))
-        print(f"{what}: {ours:.0f} ms against {theirs:.0f}; ratio {middle:.2f} ({low:.2f} to {high:.2f})")
+        report(what, pairs)
     print(f"Right answers of {len(QUESTIONS)}: {right[0]} against {right[1]}; {same} are the same word for word")
     print(f"Mean KL divergence over {len(divergences)} tokens: {statistics.mean(divergences):.4f}")
+
+
+def first_clause(model, question):
+    """The seconds to the answer's first word, and to the end of its first clause."""
+    began, text, first = time.perf_counter(), "", None
+    model.begin(1, ChatRequest([{"role": "system", "content": DEFAULT_PROMPT}, {"role": "user", "content": question}]))
+    pieces = []
+    while not (re.search(r"[,.!?;:]", text) or any(isinstance(piece, Finish) for piece in pieces)):
+        pieces = model.advance(1)
+        text += "".join(piece for piece in pieces if isinstance(piece, str))
+        first = first or (text and time.perf_counter() - began)
+    model.end(1)
+    return first, time.perf_counter() - began
+
+
+def race(names):
+    models = [ChatModel(name, {}) for name in names]
+    for model in models:
+        model.warm_up(DEFAULT_PROMPT)
+    times = {model: [] for model in models}
+    for index, question in enumerate([*QUESTIONS] * ROUNDS):
+        for model in models[:: (-1) ** index]:
+            times[model].append(first_clause(model, question))
+    for at, what in enumerate(("First word", "First clause")):
+        report(what, [(ours[at], theirs[at]) for ours, theirs in zip(*times.values(), strict=True)])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llm-model", default=CHAT_MODEL)
     parser.add_argument("--genai", metavar="DIR", help="the same model for onnxruntime-genai: then that is the peer")
+    parser.add_argument("--against", metavar="MODEL", help="another chat model, to take turns with")
     arguments = parser.parse_args()
-    main(arguments.llm_model, arguments.genai)
+    if arguments.against:
+        race([arguments.llm_model, arguments.against])
+    else:
+        main(arguments.llm_model, arguments.genai)

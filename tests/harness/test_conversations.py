@@ -171,7 +171,7 @@ def test_a_later_version_is_refused_as_such(tmp_path):
 
 def test_a_model_that_cannot_call_tools_is_one_line_and_no_traceback(tmp_path, monkeypatch, capsys, caplog):
     (tmp_path / "t.yaml").write_text("tests: [{name: Books, steps: [type: Hello]}]")
-    monkeypatch.setattr("duplex_clients.cli.test.Engine", lambda model: answering(Echo()))
+    monkeypatch.setattr("duplex_clients.cli.test.Engine", lambda model, **settings: answering(Echo()))
     assert main(["test", str(tmp_path / "t.yaml"), f"--agent={__file__}:agent"]) == 1
     out, err = capsys.readouterr()
     (line,) = (out + err + caplog.text).splitlines()
