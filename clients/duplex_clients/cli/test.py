@@ -104,7 +104,7 @@ async def _run_all(
     engine = None if arguments.url else Engine(arguments.model, **engine_settings(arguments))
     async with engine or contextlib.nullcontext():
         for path, script in scripts.items():
-            agent = WatchedAgent(function) if (function := agents[path]) else None
+            agent = WatchedAgent(own) if (own := agents[path]) else None
             async with _serving(engine, agent) if engine else contextlib.nullcontext(arguments.url) as url:
                 for test in script.tests:
                     session = DuplexSession.connect(url, api_key=arguments.api_key, **_options(test))
