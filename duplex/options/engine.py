@@ -150,6 +150,9 @@ class EngineOptions:
     mcp: tuple[str, ...] = backend(
         (), SERVERS, "--mcp SERVER", "give calls this MCP server's tools: a URL or a command"
     )
+    mcp_config: Path | None = backend(
+        None, PATH, "--mcp-config FILE", "likewise, for the servers in an mcpServers file"
+    )
     record: Path | None = backend(None, PATH, "--record DIR", "write each call's audio and events here")
     record_keys: bool = backend(False, SWITCH, "--record-keys", "keep callers' key presses in recordings")
     agent: Callable[..., Any] | str | None = option(

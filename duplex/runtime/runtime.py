@@ -85,7 +85,7 @@ class Runtime:
     async def start(self) -> None:
         """`stop` must follow, even if this fails. What is begun here is ended in the reverse order."""
         self.started, self._scoring = True, asyncio.Lock()  # so that only one recording is in memory at a time
-        self.tools = EngineTools(await connect_all(self.options.mcp, self._stack))  # it fails sooner than a model loads
+        self.tools = EngineTools(await connect_all(self.options, self._stack))  # it fails sooner than a model loads
         loading = asyncio.ensure_future(asyncio.to_thread(self.load))
         try:
             await asyncio.shield(loading)
