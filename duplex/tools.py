@@ -19,6 +19,8 @@ MAX_TIMEOUT_S = 3600
 MAX_TOOLS = 128
 MAX_SPEC_CHARS = 20_000
 MAX_RESULT_CHARS = 4000  # more would push the conversation out of the history
+MAX_GROWTH = 8  # times its own size, by which writing its references out may enlarge a schema
+SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "propertyNames", "anyOf", "oneOf", "allOf", "not")
 FAILED = "It failed. It may still have taken effect."
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -48,15 +50,16 @@ class Tool:
             raise _invalid(f"The tool {self.name}'s timeout_s must be above 0 and at most {MAX_TIMEOUT_S}.")
         _check_size(self.name, [self.description, self.filler, self.schema if isinstance(self.schema, dict) else None])
 
-    @property
+    @functools.cached_property
     def parameters(self) -> dict[str, Any]:
-        """A JSON Schema."""
-        return self.schema if isinstance(self.schema, dict) else self.schema.validator[1]
+        """A JSON Schema, in the form that most servers take. OpenAI refuses one with no `properties`."""
+        schema = self.schema if isinstance(self.schema, dict) else self.schema.validator[1]
+        room = MAX_SPEC_CHARS - len(json.dumps([self.description, self.filler, schema]))
+        return {"type": "object", "properties": {}} | _without_references(schema, room)
 
     @property
     def spec(self) -> dict[str, Any]:
-        parameters = self.parameters or {"type": "object", "properties": {}}
-        return {"name": self.name, "description": self.description, "parameters": parameters}
+        return {"name": self.name, "description": self.description, "parameters": self.parameters}
 
     @property
     def timed_out(self) -> str:
@@ -148,6 +151,48 @@ def parse_arguments(text: str) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
+
+
+def map_schema(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """A copy in which each schema is changed, the innermost first. Defaults and enums are only data."""
+    if isinstance(schema, list):
+        return [map_schema(each, change) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    inner = {key: map_schema(schema[key], change) for key in SUBSCHEMAS if key in schema}
+    if isinstance(properties := schema.get("properties"), dict):
+        inner["properties"] = {name: map_schema(each, change) for name, each in properties.items()}
+    return change(schema | inner)
+
+
+def _without_references(schema: dict[str, Any], room: int) -> dict[str, Any]:
+    """Ollama drops `$ref`, and small models do not follow it.
+
+    A schema that would grow by more than `room` characters, as one that contains itself would, is left as it is.
+    """
+    bare = {key: value for key, value in schema.items() if key not in ("$defs", "definitions")}
+    size = len(json.dumps(schema))
+    room = min(room + size - len(json.dumps(bare)), MAX_GROWTH * size)
+
+    def write_out(part: dict[str, Any]) -> dict[str, Any]:
+        nonlocal room
+        part = part.copy()
+        if len(part.get("allOf", ())) == 1 and not part["allOf"][0].keys() & part.keys() - {"title", "description"}:
+            part = part.pop("allOf")[0] | part  # how older drafts give a reference a description
+        if "$ref" not in part:
+            return part
+        document, *path = part.pop("$ref").split("/")
+        target = {"#": schema}[document]
+        for step in path:
+            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+        if (room := room - len(json.dumps(target))) < 0:
+            raise ValueError
+        return {**map_schema(target, write_out), **part}
+
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        if '"$ref":' not in json.dumps(plain := map_schema(bare, write_out)):
+            return dict(plain)
+    return schema
 
 
 def _check_size(name: str, described: Any) -> None:

@@ -1,15 +1,18 @@
 """What a chat model is told of the conversation."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from duplex.backends.llm.base import DEFAULT_PROMPT, LOCAL_HISTORY_TOKENS, Message
+from duplex.backends.llm.base import DEFAULT_PROMPT, LOCAL_HISTORY_TOKENS, Message, SignedCall
 from duplex.commands import AddMessage, AddToolCall, HistoryEdit, ToolResult
 from duplex.events import ToolCall
 
 STILL_RUNNING = "It is still running. Do not call it again."
 BYTES_PER_TOKEN = 4  # of UTF-8. It is near enough in any script, and needs no tokenizer
 SHRUNK_CHARS, SHRUNK = 200, " [cut short]"
+MAX_LENT = 64  # calls that a client has been given, and may hand back
 MAX_FRESH = 10  # budgets, for the latest question's results once all but the last have shrunk
 
 
@@ -47,6 +50,17 @@ class History:
         """`budget` gives the tokens that it may take."""
         self._budget, self._on_forgetting = budget, on_forgetting
         self._entries: dict[object, Entry] = {}
+        self._lent: deque[ToolCall] = deque(maxlen=MAX_LENT)
+
+    def blank(self) -> "History":
+        """For a reply whose client gives all of its history."""
+        other = History(self._budget)
+        other._lent = self._lent
+        return other
+
+    def lend(self, call: ToolCall) -> None:
+        """The client will add this call itself, but knows nothing of what the chat server attached to it."""
+        self._lent.append(call)
 
     def add(self, key: object, role: str, text: str = "") -> None:
         self._entries.pop(key, None)
@@ -66,7 +80,8 @@ class History:
         """A client's. It can give the results of its own calls only."""
         match edit:
             case AddToolCall():
-                self.add_call(ToolCall(edit.id, edit.name, edit.arguments), is_clients=True)
+                call = next((each for each in self._lent if each.id == edit.id), ToolCall(edit.id, "", ""))
+                self.add_call(replace(call, name=edit.name, arguments=edit.arguments), is_clients=True)
             case ToolResult() if edit.id in self._entries and self._entries[edit.id].is_clients:
                 self.edit(edit.id, edit.result or "")
             case AddMessage(key, "note", text):
@@ -124,12 +139,20 @@ class History:
         """Neighbours of one role are joined, since many chat templates insist that roles alternate."""
         prompt = DEFAULT_PROMPT if prompt is None else prompt
         messages: list[Message] = []
+        together: dict[str, list[dict[str, Any]]] = {}
         for entry in (Entry("system", prompt), *self._entries.values(), Entry("user", unfinished_turn)):
             if not entry.text:
                 continue
             if call := entry.call:
-                made = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                messages.append({"role": "assistant", "content": entry.preamble, "tool_calls": [made]})
+                function = {"name": call.name, "arguments": call.arguments}
+                made: dict[str, Any] = {"id": call.id, "type": "function", "function": function}
+                # Some templates take one call in a message, so calls share one only where their server insists.
+                calls = []
+                if isinstance(call, SignedCall):
+                    made["attached"], calls = call.attached, together.setdefault(call.answer_id, [])
+                if not calls:
+                    messages.append({"role": "assistant", "content": entry.preamble, "tool_calls": calls})
+                calls.append(made)
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": entry.text})
             elif messages and messages[-1]["role"] == entry.role:
                 messages[-1]["content"] += f" {entry.text}"

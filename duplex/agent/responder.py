@@ -188,7 +188,7 @@ class Responder:
         on_result_told: Callable[[str], None] = lambda text: None,
     ) -> ResponseDone:
         """`deliver` takes the words as they come. With `fill`, it is also given one filler while tools run."""
-        history = self._history if settings.history is None else History(lambda: self._chat.history_tokens)
+        history = self._history if settings.history is None else self._history.blank()
         tokens, spoken, preamble = (0, 0, 0), False, ""
         for edit in settings.history or ():
             history.take(edit)
@@ -242,7 +242,9 @@ class Responder:
         model going in circles, and does not run again.
         """
         tools, ends_reply = self._tools(settings), False
-        distinct = {_fingerprint(call): dataclasses.replace(call, id=f"c{secrets.token_hex(4)}") for call in calls}
+        distinct: dict[str, ToolCall] = {}
+        for call in calls:  # of twins the first is kept, which is the one that a server signs
+            distinct.setdefault(_fingerprint(call), dataclasses.replace(call, id=f"c{secrets.token_hex(4)}"))
         is_repeat = all(each in made and made[each] not in self.toolbox.failed for each in distinct)
         for fingerprint, call in distinct.items():
             if is_repeat:

@@ -46,7 +46,8 @@ class Toolbox:
     def start(self, tool: Tool | None, call: ToolCall, preamble: str) -> bool:
         """Returns whether the reply is to wait for it. If not, the client adds the call to the history."""
         if tool and tool.ends_reply and parse_arguments(call.arguments) is not None:
-            self._call.tell(call)
+            self._history.lend(call)
+            self._call.tell(ToolCall(call.id, call.name, call.arguments))
             return False
         self._history.add_call(call, preamble)
         self._call.instruct(ToolsRunning(True))

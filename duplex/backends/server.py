@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import json
 import logging
+import os
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from email.utils import parsedate_to_datetime
@@ -41,26 +44,32 @@ log = logging.getLogger("duplex")
 
 
 class OpenAIServer:
-    """`url` may be the server's root, its /v1, or the route itself."""
+    """`url` may be the server's root, its /v1, or the route itself. Its query goes with each request."""
 
     def __init__(self, kind: str, url: str, api_key: str | None) -> None:
         self.kind, self._api_key = kind, api_key
         self.is_down = False
         self.failures = self._failures_running = 0
         self._name, route, self._code = KINDS[kind]
-        base = httpx2.URL(url.rstrip("/").removesuffix(route))
+        self.url, _, query = url.partition("?")
+        base = httpx2.URL(self.url.rstrip("/").removesuffix(route))
         self._address = base.netloc.decode()
         limits = httpx2.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_S)  # admission bounds the calls
         self.client = openai.AsyncOpenAI(
             base_url=base.join("/v1") if base.path == "/" else base,
+            default_query=dict(httpx2.QueryParams(query)),
             api_key=api_key or "unused",
             timeout=None,  # it counts bytes, where a backend counts tokens or sound
             max_retries=0,  # its waits know nothing of a caller's patience
             http_client=openai.DefaultAsyncHttpxClient(limits=limits),
         )
         # For each request. What the SDK finds in the environment is meant for OpenAI, and backends bound the raw bytes.
-        unwanted = ["OpenAI-Organization", "OpenAI-Project", *([] if api_key else ["Authorization"])]
-        self.headers = {"Accept-Encoding": "identity"} | dict.fromkeys(unwanted, openai.omit)
+        custom = re.findall(r"^\s*([\w-]+)\s*:", os.environ.get("OPENAI_CUSTOM_HEADERS", ""), re.MULTILINE)
+        self.headers: dict[str, str | openai.Omit] = {
+            **dict.fromkeys([*custom, "OpenAI-Organization", "OpenAI-Project"], openai.omit),
+            "Authorization": f"Bearer {api_key}" if api_key else openai.omit,
+            "Accept-Encoding": "identity",
+        }
         self._busy_until, self._busy_status = 0.0, 0  # from the last Retry-After
 
     async def send(self, request: Callable[[], Awaitable[T]], deadline: float) -> T:
@@ -117,6 +126,13 @@ class OpenAIServer:
         message = f"The {self._name} server {what}. {advice.format(kind=self.kind)}".strip()
         return ServerFailure(self._code, message, status, detail, is_down, retried or bool(status))
 
+    def longest_lasting(self, models: list[dict[str, Any]]) -> dict[str, Any]:
+        """The first of those that it will serve the longest. OpenAI lists the models that it is closing, with dates."""
+        model = max(models, key=lambda model: str(model.get("shutdown_date") or "never"))
+        if date := model.get("shutdown_date"):
+            log.warning("The %s server will close the model %s on %s.", self._name, model["id"], date)
+        return model
+
     def outage(self) -> DuplexError:
         return DuplexError("backend_down", f"No {self._name} server is working. Retry in {WATCH_S:g} s.", WATCH_S)
 
@@ -162,7 +178,8 @@ class OpenAIServer:
             raise self.failure(late, is_down=True) from None
         except openai.APIStatusError as error:
             status, detail = error.status_code, self._detail(error)
-            raise self.failure(f"answered with status {status}", status, detail, status in (502, 503, 504)) from None
+            what = f"answered with status {status}{_label(error)}"
+            raise self.failure(what, status, detail, status in (502, 503, 504)) from None
         except (openai.APIConnectionError, httpx2.HTTPError) as error:
             cause = type(error.__cause__ or error).__name__
             raise self.failure(f"could not be reached, or hung up ({cause})", is_down=True, retried=True) from None
@@ -172,7 +189,10 @@ class OpenAIServer:
             raise self.failure(f"sent {garbled or error}") from None
 
     def _detail(self, error: openai.APIError) -> str:
-        said = error.message.replace(self._api_key, "***") if self._api_key else error.message
+        body = _body_of(error)
+        said = body.get("message", body) if isinstance(body, dict) else body or error.message
+        said = said if isinstance(said, str) else json.dumps(said)
+        said = said.replace(self._api_key, "***") if self._api_key else said
         return " ".join(said.split())[:500]
 
 
@@ -195,6 +215,19 @@ class Received(httpx2.AsyncByteStream):
 
     async def aclose(self) -> None:
         await self._source.aclose()
+
+
+def _body_of(error: openai.APIError) -> object:
+    """Gemini puts its error in a list, where the SDK does not look."""
+    body = error.body[0] if isinstance(error.body, list) and error.body else error.body
+    return body.get("error", body) if isinstance(body, dict) else body
+
+
+def _label(error: openai.APIError) -> str:
+    """The server's code for it, such as context_length_exceeded. Unlike its words, that quotes nobody."""
+    body = _body_of(error)
+    codes = (str(body.get(name)) for name in ("code", "type")) if isinstance(body, dict) else ()
+    return next((f" ({code})" for code in codes if re.fullmatch(r"[a-z]{1,20}(_[a-z]{1,20}){1,5}", code)), "")
 
 
 def _retry_after(headers: httpx2.Headers) -> float | None:

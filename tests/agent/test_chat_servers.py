@@ -123,6 +123,7 @@ def test_llm_extra_that_cannot_work_is_refused(extra):
 async def test_credentials_for_openai_stay_at_home(monkeypatch):
     for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
         monkeypatch.setenv(name, "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: private\nauthorization: private")
     async with canned(PARIS, llm_api_key=None) as (chat, seen):
         await spoken(chat, QUESTION)
     assert "private" not in seen.heads[0] and "authorization" not in seen.heads[0].lower()
@@ -215,11 +216,88 @@ async def test_thoughts_are_never_spoken_even_if_the_template_opens_them(opening
     assert seen.bodies[0]["max_completion_tokens"] == 2348
 
 
-async def test_one_stray_closing_tag_does_not_hold_back_every_later_answer():
-    async with canned(OK + event("a</think>b", "stop"), PARIS, [OK + event("Once"), HANG]) as (chat, _):
-        assert [await spoken(chat, QUESTION) for _ in range(2)] == ["ab", "Paris"]
+async def test_one_stray_closing_tag_holds_back_no_other_answer():
+    async with canned(OK + event("a</think>b", "stop"), [OK + event("Once"), HANG]) as (chat, _):
+        assert await spoken(chat, QUESTION) == "ab"
         async with contextlib.aclosing(chat.stream(ChatRequest(QUESTION))) as pieces:
             assert await anext(pieces) == "Once"
+
+
+async def test_a_thought_that_outlasts_the_warm_up_is_found_out_with_our_own_words():
+    long = OK + event("Hm. ") * 400 + event("</think>OK", "stop")
+    async with canned(OK + event("So.") + event("</think>Paris.", "stop"), warm_up=lambda body: long) as (chat, _):
+        await spoken(chat, QUESTION)
+        await probed(chat)
+        assert await spoken(chat, QUESTION) == "Paris."
+
+
+async def probed(chat):
+    await asyncio.gather(*(task for task, _ in next(iter(chat._chats.values()))._probes.values()))
+
+
+async def test_thinking_that_shows_only_in_the_total_gets_room():
+    usage = {"prompt_tokens": 10, "completion_tokens": 0, "total_tokens": 307}
+    ran_out = OK + event(finish="length") + data(usage=usage)
+    answered = OK + event("Paris", "stop") + data(usage=usage | {"completion_tokens": 1, "total_tokens": 511})
+    async with canned(ran_out, answered) as (chat, seen):
+        assert await everything(chat, QUESTION) == ["Paris", Finish(False, 10, 501, 0)]
+    assert [body["max_completion_tokens"] for body in seen.bodies] == [300, 2348]
+
+
+@pytest.mark.parametrize("start", [b"", event("It is") + fragment("weather", "{}")], ids=["at once", "later"])
+async def test_an_answer_that_a_content_filter_stops_fails_once_and_runs_nothing(start):
+    parts = []
+    async with canned(OK + start + event(finish="content_filter") + DONE) as (chat, seen):
+        with pytest.raises(DuplexError, match="content filter"):
+            async for part in chat.stream(ChatRequest(QUESTION, [WEATHER])):
+                parts.append(part)
+    assert parts == ["It is"] * bool(start) and len(seen.bodies) == 1
+
+
+async def test_a_refusal_that_quotes_a_caller_changes_nothing_for_other_calls(caplog):
+    echo = as_json(400, error={"message": "Bad: unsupported seed, reasoning_effort 'none'", "code": "too_long"})
+    async with canned(echo, echo, echo, PARIS) as (chat, seen):
+        with pytest.raises(DuplexError, match=r"status 400 \(too_long\)"):
+            await spoken(chat, QUESTION, seed=1)
+        await probed(chat)
+        await spoken(chat, QUESTION, seed=1)
+    assert seen.bodies[-1] == seen.bodies[0]
+    assert "refused the conversation itself" in caplog.text and "Bad" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("status", "words", "takes_tools"),
+    [
+        (400, "registry.ollama.ai/library/gemma3:latest does not support tools", False),
+        (400, '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set', False),
+        (500, "tools param requires --jinja flag", False),
+        (400, "Unrecognized request argument supplied: tools", False),
+        (400, "Invalid schema for function 'wait': tools[0].function.parameters is empty", True),
+        (400, "Function tools with logprobs are not supported", True),
+    ],
+)
+async def test_a_refusal_means_no_tools_only_if_it_says_so_and_the_log_has_it(status, words, takes_tools, caplog):
+    refusal = as_json(status, error={"message": words})
+    options = {"models": ["chat"], "llm_model": None}
+    async with canned(PARIS, warm_up=lambda body: refusal if "tools" in body else PARIS, **options) as (chat, _):
+        assert await spoken(chat, QUESTION) == "Paris"
+        assert chat.supports_tools == takes_tools and words in caplog.text
+
+
+@pytest.mark.parametrize("structured", [b"", fragment("weather", '{"city": "Rome"}')], ids=["alone", "parsed too"])
+async def test_a_call_in_the_text_is_made_once_and_only_if_tools_were_offered(structured):
+    text = b"".join(map(event, 'One moment. functions.weather({"city": "Rome"}) It is sunny.'))
+    async with canned(OK + text + structured + DONE) as (chat, _):
+        *words, call, _ = await everything(chat, QUESTION, tools=[WEATHER])
+        assert ("".join(words), call.name, call.arguments) == ("One moment. ", "weather", '{"city": "Rome"}')
+        *words, _ = await everything(chat, QUESTION, tools=[WEATHER], tool_choice="none")
+        assert "".join(words) == "One moment. "
+
+
+async def test_a_call_in_the_text_that_names_no_tool_fails_the_answer():
+    async with canned(OK + event("Booking it. <tool_call>Friday</tool_call>", "stop")) as (chat, _):
+        with pytest.raises(DuplexError, match="names no tool"):
+            await spoken(chat, QUESTION, tools=[WEATHER])
 
 
 CALLS = {

@@ -1,6 +1,7 @@
 """What a chat model is shown, and what is taken out of its words."""
 
 import asyncio
+import json
 import random
 
 import pytest
@@ -10,7 +11,9 @@ from duplex import DuplexError
 from duplex.backends.llm.load import load_chat
 from duplex.backends.llm.markup import THOUGHT_TAGS, Sections
 from duplex.backends.llm.templates import for_template
+from duplex.backends.llm.written_calls import WrittenCalls
 from duplex.options import EngineOptions
+from duplex.tools import parse_arguments
 from tests.support.chats import AWKWARD_HISTORIES, A, B, assistant, calling, result, spoken, system, user
 from tests.support.llama import STRICT_TEMPLATE
 
@@ -52,6 +55,83 @@ def test_thoughts_are_taken_out_wherever_the_text_is_cut(written, said):
             thoughts = Sections(THOUGHT_TAGS)
             pieces = map(thoughts.feed, (written[:first], written[first:second], written[second:]))
             assert "".join(pieces) + thoughts.finish(truncated=False) == said
+
+
+def sorted_out(text, names=("book", "notes.read")):
+    """The words and the calls, which must be the same wherever the text is cut."""
+    outcomes = []
+    for pieces in [text, *((text[:at], text[at:]) for at in range(len(text)))]:
+        written = WrittenCalls(names)
+        words, (rest, calls) = "".join(map(written.feed, pieces)), written.finish()
+        outcomes.append((words + rest, calls))
+    assert outcomes == outcomes[:1] * len(outcomes)
+    return outcomes[0]
+
+
+BOOK = '{"name": "book", "arguments": {"day": "Fri (am)"}}'
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        f"<tool_call>\n{BOOK}\n</tool_call>",
+        f"<tool_call>{BOOK}",
+        f"<|tool_call|>[{BOOK}]",
+        f"[TOOL_CALLS] [{BOOK}]",
+        '[TOOL_CALLS]book[ARGS]{"day": "Fri (am)"}',
+        '<|python_tag|>{"type": "function", "name": "book", "parameters": {"day": "Fri (am)"}}',
+        '<function=book>{"day": "Fri (am)"}</function>',
+        'to=functions.book json{"day": "Fri (am)"}',
+        'functions.book({"day": "Fri (am)"})',
+        'book( {"day": "Fri (am)"} )',
+        "[book(day='Fri (am)')]",
+        '`book(day="Fri (am)")`',
+        BOOK,
+        f"```json\n{BOOK}\n```",
+        json.dumps({"type": "function", "function": {"name": "book", "arguments": '{"day": "Fri (am)"}'}}),
+    ],
+)
+def test_a_call_that_is_written_as_text_is_taken_out_with_all_that_follows(written):
+    assert sorted_out(f"I will book it. {written} Done!") == ("I will book it. ", [("book", '{"day": "Fri (am)"}')])
+
+
+def test_written_calls_may_be_several_or_to_an_unknown_tool():
+    assert sorted_out("[notes.read(), book(days=[1])]") == ("", [("notes.read", "{}"), ("book", '{"days": [1]}')])
+    assert sorted_out('functions.rebook({"a": 1})') == ("", [("rebook", '{"a": 1}')])
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        '<tool_call>{"name": "book", "arguments": {"day": Friday}}</tool_call>',
+        "<tool_call><function=book><parameter=day>Friday</parameter></function></tool_call>",
+        '{"name": "book", "day": "Friday"}',
+        'book("Friday")',
+        "book(day=today())",
+    ],
+)
+def test_a_written_call_that_cannot_be_read_is_neither_spoken_nor_given_arguments(written):
+    words, [(name, arguments)] = sorted_out(written)
+    assert (words, name, parse_arguments(arguments)) == ("", "book", None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Your book(s) and my book (new) have functions. See functions.php, 1 <2 [sic] or `x`. I will book",
+        'rebook(day="Friday") is no tool.',
+        'It is {"name": "Anna", "age": 3}, in JSON.',
+        "```python\nprint({1: 2})\n```",
+    ],
+)
+def test_words_that_only_look_like_a_call_stay_words(text):
+    assert sorted_out(text) == (text, [])
+
+
+def test_words_wait_only_while_they_may_begin_a_call_and_json_is_text_where_there_are_no_tools():
+    pieces = ["Sure.", " I can", " book", " it."]
+    assert list(map(WrittenCalls(["book"]).feed, pieces)) == ["Sure.", " I can", " ", "book it."]
+    assert WrittenCalls([]).feed(BOOK) == BOOK and sorted_out(f"Hi.<tool_call>{BOOK}", [])[0] == "Hi."
 
 
 async def test_an_answerer_gets_plain_messages_of_its_own():

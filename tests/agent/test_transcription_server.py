@@ -42,8 +42,11 @@ class Transcriptions:
         self.replies, self.models, self.requests = list(replies), models, []
         self.routes = [
             Route("/v1/audio/transcriptions", self.transcribe, methods=["POST"]),
-            Route("/v1/models", lambda request: JSONResponse({"data": [{"id": name} for name in self.models]})),
+            Route("/v1/models", lambda request: JSONResponse({"data": list(map(self.listed, self.models))})),
         ]
+
+    def listed(self, name):
+        return {"id": name, "shutdown_date": "2027-02-26" if name in ("whisper-1", "gpt-4o-transcribe") else None}
 
     async def transcribe(self, request):
         body = f"Content-Type: {request.headers['content-type']}\n\n".encode() + await request.body()
@@ -53,6 +56,8 @@ class Transcriptions:
             {name: value if name == "file" else value.decode() for name, value in form.items()}
             | {"key": request.headers.get("authorization", "")}
         )
+        if "language" in form and form["model"] == b"gpt-transcribe":
+            return JSONResponse({"error": {"message": "Use languages instead."}}, 400)
         reply = self.replies.pop(0) if self.replies[1:] else self.replies[0]
         while reply is None and not await request.is_disconnected():
             await asyncio.sleep(0.01)
@@ -129,6 +134,15 @@ async def test_with_no_model_named_it_takes_the_one_that_transcribes():
         server.models = ["kokoro", "Systran/faster-whisper-small"]
         assert await words_in(services, tone(1)) == "Hi."
         assert server.requests[0]["model"] == services.transcriber.name == "Systran/faster-whisper-small"
+
+
+async def test_of_openais_models_it_takes_one_that_lasts_and_hears_whole_turns(caplog):
+    models = ["gpt-live-transcribe", "gpt-realtime-whisper", "gpt-4o-transcribe-diarize", "whisper-1", "gpt-transcribe"]
+    for listed, model, field in [(models, "gpt-transcribe", "languages[]"), (models[:-1], "whisper-1", "language")]:
+        async with hearing_with(server := Transcriptions("Sí.", models=listed)) as services:
+            assert await services.hear(tone(1), SessionOptions(language="es")) == ("Sí.", "es")
+        assert (server.requests[0]["model"], server.requests[0][field]) == (model, "es")
+    assert caplog.text.count("will close") == 1 and "will close the model whisper-1 on 2027-02-26" in caplog.text
 
 
 async def test_each_failure_is_explained_and_the_next_turn_is_heard(monkeypatch):

@@ -144,12 +144,32 @@ SPEACHES = [
         ({"/v1/models": {"data": SPEACHES}}, "piper", "hans"),
         ({"/v1/models": {"data": [{"id": "Qwen"}]}, "/v1/audio/voices": {"voices": ["vivian"]}}, "Qwen", "vivian"),
         ({"/v1/models": {"data": [{"id": "gpt-5"}, {"id": "tts-1-hd"}]}}, "tts-1-hd", "alloy"),
+        ({"/v1/models": {"data": [{"id": "tts-1", "shutdown_date": "2027-01-06"}, {"id": "tts-2"}]}}, "tts-2", "alloy"),
         ({"/v1/models": 7, "/v1/audio/voices": {"voices": [None, {}]}}, "tts-1", "alloy"),
     ],
 )
 def test_the_model_and_voices_come_from_whatever_the_server_lists(lists, model, voice):
     with SpeechServer(lists=lists) as server, speaker(server.url.removesuffix("/v1")) as remote:
         assert (server.requests[0]["model"], remote.info.voices[0], remote.info.name) == (model, voice, "cascade")
+
+
+def test_what_the_environment_holds_for_openai_is_not_sent(server, monkeypatch):
+    for name in ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_API_KEY"):
+        monkeypatch.setenv(name, "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: private\nauthorization: private")
+    with speaker(server.url, tts_api_key="own"):
+        assert "private" not in server.heads[0] and server.requests[0]["key"] == "Bearer own"
+
+
+def test_a_refused_stream_format_is_left_out_and_any_other_refusal_is_logged(server, caplog):
+    server.unknown_fields = {"stream_format"}
+    with speaker(server.url) as model:
+        assert model.prepare(None, "blend") == "blend"
+    assert sum("stream_format" in request for request in server.requests) == 1
+    server.unknown_fields = {"voice"}
+    with pytest.raises(DuplexError, match="status 400"):
+        speaker(server.url)
+    assert "unknown field `voice`" in caplog.text
 
 
 def test_the_server_judges_a_voice_that_it_does_not_list(server):

@@ -14,6 +14,7 @@ from starlette.routing import Route
 from duplex.backends.llm.base import Chat, ChatRequest, Finish
 from duplex.events import ToolCall
 from duplex_server.serve import bind
+from tests.support.providers import Provider
 
 
 def call(name, **arguments):
@@ -50,11 +51,14 @@ class RuleChat(Chat):
 
 
 @contextlib.contextmanager
-def chat_server(chat):
-    """Yields the URL."""
+def chat_server(chat, provider=None):
+    """Yields the URL. A `provider` applies the rules of someone's service."""
+    provider = provider or Provider()
 
     async def completions(http):
-        body = await http.json()
+        provider.bodies.append(body := await http.json())
+        if refusal := provider.refusal(body, http):
+            return JSONResponse(refusal, 400)
 
         async def chunks():
             request, calls = ChatRequest(body["messages"], [tool["function"] for tool in body.get("tools", ())]), 0
@@ -63,14 +67,16 @@ def chat_server(chat):
                 if isinstance(part, ToolCall):
                     function, calls = {"name": part.name, "arguments": part.arguments}, calls + 1
                     choice["delta"]["tool_calls"] = [{"index": calls - 1, "id": part.id, "function": function}]
+                    choice["delta"]["tool_calls"][0] |= provider.attached(calls)
                 elif isinstance(part, Finish):
                     choice["finish_reason"] = "tool_calls" if calls else "stop"
-                yield f"data: {json.dumps({'choices': [choice]})}\n\n"
+                yield f"data: {json.dumps({'choices': [choice]} | provider.fields)}\n\n"
             yield "data: [DONE]\n\n"
 
         return StreamingResponse(chunks(), media_type="text/event-stream")
 
     routes = [Route("/v1/models", lambda http: JSONResponse({"data": [{"id": "rules"}]}))]
+    routes += [Route(path, JSONResponse(page)) for path, page in provider.pages.items()]
     app = Starlette(routes=[*routes, Route("/v1/chat/completions", completions, methods=["POST"])])
     with running_app(app) as port:
         yield f"http://127.0.0.1:{port}/v1"

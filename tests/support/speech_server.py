@@ -64,6 +64,9 @@ class Handler(BaseHTTPRequestHandler):
         server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         text = request["input"]
         server.requests.append(request | {"key": self.headers["Authorization"], "port": self.client_address[1]})
+        server.heads.append(str(self.headers))
+        if unknown := request.keys() & server.unknown_fields:
+            return self.reply(400, {"error": {"message": f"unknown field `{unknown.pop()}` in request body"}})
         if server.key and self.headers["Authorization"] != f"Bearer {server.key}":
             return self.reply(401, {"error": {"message": f"Wrong key {self.headers['Authorization']}"}})
         if self.path != "/v1/audio/speech" or request["voice"] == "nobody" or "refuse" in text:
@@ -102,7 +105,7 @@ class SpeechServer(ThreadingHTTPServer):
     def __init__(self, rate=24_000, lists=KOKORO, key=None, port=0):
         super().__init__(("127.0.0.1", port), Handler)
         self.rate, self.lists, self.key = rate, lists, key
-        self.requests, self.ended = [], []
+        self.requests, self.ended, self.heads, self.unknown_fields = [], [], [], set()
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 

@@ -27,6 +27,14 @@ class ChatRequest:
 
 
 @dataclass(frozen=True)
+class SignedCall(ToolCall):
+    """One of an answer's calls, to which its server attached fields that it wants back, as Gemini does signatures."""
+
+    attached: dict[str, dict[str, Any]]  # by the server's URL, since no other may be sent them
+    answer_id: str  # calls that were made together go back in one message
+
+
+@dataclass(frozen=True)
 class Finish:
     truncated: bool = False  # by the token limit
     input_tokens: int = 0

@@ -1,14 +1,17 @@
 """One streamed chat completion, put together from its chunks. No I/O."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
-from duplex.backends.llm.base import Finish, ToolCall
+from duplex.backends.llm.base import Finish, SignedCall, ToolCall
 from duplex.backends.llm.markup import THOUGHT_TAGS, Sections, new_call_id
 from duplex.backends.llm.templates import arguments_of
+from duplex.backends.llm.written_calls import WrittenCalls
+
+USUAL_FIELDS = ("index", "id", "type", "function")  # of a tool call
 
 
 class Function(msgspec.Struct):
@@ -27,7 +30,7 @@ class Delta(msgspec.Struct):
     refusal: str | None = None
     reasoning: Any = None  # vLLM and Ollama
     reasoning_content: Any = None  # llama.cpp
-    tool_calls: list[CallFragment] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
 
 
 class Choice(msgspec.Struct):
@@ -43,8 +46,15 @@ class TokenDetails(msgspec.Struct):
 class Usage(msgspec.Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    total_tokens: int | None = None
     prompt_tokens_details: TokenDetails | None = None
     completion_tokens_details: TokenDetails | None = None
+
+    @property
+    def unlisted_tokens(self) -> int:
+        """Gemini counts its thoughts in the total, and nowhere else."""
+        listed = self.prompt_tokens and self.prompt_tokens + (self.completion_tokens or 0)
+        return max(0, self.total_tokens - listed) if self.total_tokens and listed else 0
 
 
 class Chunk(msgspec.Struct):
@@ -60,6 +70,7 @@ class PartialCall:
     id: str
     name: str = ""
     arguments: str = ""
+    attached: dict[str, Any] = field(default_factory=dict)
 
     def is_followed_by(self, fragment: CallFragment) -> bool:
         """Whether a fragment that has no id or index of its own begins another call."""
@@ -73,12 +84,14 @@ class PartialCall:
 class Completion:
     """A server's limit covers thought and speech together, so speech is counted here, a token for each chunk."""
 
-    def __init__(self, most_spoken: int, starts_in_thought: bool) -> None:
+    def __init__(self, most_spoken: int, starts_in_thought: bool, names: dict[str, str]) -> None:
+        """`names` has the tools' own names, by those that the server knows them by."""
         self.thoughts = Sections(THOUGHT_TAGS, starts_in_thought)
+        self._names, self._written = names, WrittenCalls({*names, *names.values()})
         self.tokens = 0
         self.spoken = 0
         self.finish_reason: str | None = None
-        self.over_limit = False
+        self.over_limit = self.wrote_nameless_call = False
         self.from_ollama = self.from_llama_cpp = False
         self._most_spoken = most_spoken
         self._reasoned = False
@@ -100,13 +113,23 @@ class Completion:
         self._reasoned |= bool(reasoning)
         for fragment in delta.tool_calls or ():
             self._add(fragment)
-        text = self.thoughts.feed(content)
+        text = self._written.feed(self.thoughts.feed(content))
         self.spoken += bool(text)
         self.over_limit = self.spoken > self._most_spoken
         return "" if self.over_limit else text
 
-    def _add(self, fragment: CallFragment) -> None:
+    def end(self) -> str:
+        """The last of the text to speak. A call that came both parsed and as text is made once."""
+        text = self._written.feed(self.thoughts.finish(self.truncated))
+        rest, written = self._written.finish()
+        self.spoken += bool(text + rest)
+        self.wrote_nameless_call = not self._calls and not self.truncated and any(not name for name, _ in written)
+        self._calls = self._calls or [PartialCall(None, "", name, arguments) for name, arguments in written]
+        return text + rest
+
+    def _add(self, fields: dict[str, Any]) -> None:
         """Some servers give no ids, some no indexes, and some the index 0 to every call."""
+        fragment = msgspec.convert(fields, CallFragment)
         function = fragment.function or Function()
         same_index = [call for call in self._calls if fragment.index in (None, call.index)]
         call = next((call for call in reversed(same_index) if fragment.id in (None, "", call.id)), None)
@@ -116,6 +139,7 @@ class Completion:
             call = PartialCall(fragment.index, fragment.id or "")
             self._calls.append(call)
         call.name = function.name or call.name
+        call.attached |= {name: value for name, value in fields.items() if value and name not in USUAL_FIELDS}
         arguments = function.arguments
         call.arguments += json.dumps(arguments) if isinstance(arguments, dict) else arguments or ""
 
@@ -126,6 +150,7 @@ class Completion:
     @property
     def reasoned(self) -> bool:
         hidden = (self._usage.completion_tokens_details or TokenDetails()).reasoning_tokens
+        hidden = hidden or self._usage.unlisted_tokens
         return bool(self._reasoned or hidden or self.thoughts.opened or self.thoughts.stray_closer)
 
     @property
@@ -133,19 +158,23 @@ class Completion:
         """A template that opens the thought itself shows only the closing tag."""
         return not self.thoughts.opened and bool(self.thoughts.stray_closer or self.thoughts.taken)
 
-    def calls(self, used_ids: set[str]) -> list[ToolCall]:
+    def calls(self, used_ids: set[str], url: str) -> list[ToolCall]:
         """Each has an id that is not in `used_ids`. A call that the token limit cut short is not made."""
-        calls, used = [], used_ids | {""}
+        calls, used = list[ToolCall](), used_ids | {""}
+        answer_id = new_call_id() if any(call.attached for call in self._calls) else None
         for call in self._calls:
             if call.name and (_is_whole(call.arguments) or not self.truncated):
-                calls.append(ToolCall(new_call_id() if call.id in used else call.id, call.name, call.arguments or "{}"))
+                name = self._names.get(call.name, call.name)
+                made = new_call_id() if call.id in used else call.id, name, call.arguments or "{}"
+                calls.append(SignedCall(*made, {url: call.attached}, answer_id) if answer_id else ToolCall(*made))
                 used.add(call.id)
         return calls
 
     def finish(self) -> Finish:
         usage = self._usage
         cached = (usage.prompt_tokens_details or TokenDetails()).cached_tokens
-        return Finish(self.truncated, usage.prompt_tokens or 0, usage.completion_tokens or self.tokens, cached or 0)
+        written = (usage.completion_tokens or self.tokens) + usage.unlisted_tokens
+        return Finish(self.truncated, usage.prompt_tokens or 0, written, cached or 0)
 
 
 def _is_whole(arguments: str) -> bool:

@@ -23,6 +23,7 @@ TIMEOUT_S = 10.0  # and as long again as the speech
 # Those that a transcript may be found to be in. It is sent back as `language`, so only ones that servers know.
 LANGUAGES = "ar bg cs da de el en es et fi fr he hi hr hu id it ja ko lt lv nl no pl pt ro ru sk sl sv th tr uk vi zh"
 TRANSCRIBES = re.compile("whisper|transcri|parakeet|canary|voxtral|asr", re.IGNORECASE)
+NOT_FOR_TURNS = re.compile(r"diari[sz]|\b(live|realtime)\b", re.IGNORECASE)  # they need another route or format
 
 
 class RemoteTranscriber(Transcriber):
@@ -58,6 +59,8 @@ class RemoteTranscriber(Transcriber):
             async with asyncio.timeout(timeout_s) as timeout:
                 model = self._models[server] = self._models[server] or await _find_model(server)
                 given: dict[str, Any] = {name: value for name, value in fields.items() if value}
+                if "language" in given and "gpt-transcribe" in model:
+                    given["languages"] = [given.pop("language")]
                 given["extra_headers"] = server.headers
                 given |= {"file": ("turn.wav", wav, "audio/wav"), "model": model, "response_format": "json"}
                 create = server.client.audio.transcriptions.create
@@ -68,9 +71,10 @@ class RemoteTranscriber(Transcriber):
 
 async def _find_model(server: "OpenAIServer") -> str:
     """speaches and OpenAI list their voices and chat models too."""
-    names = [str(model["id"]) for model in (await server.get("/models", TIMEOUT_S))["data"]]
-    if likely := names if len(names) == 1 else list(filter(TRANSCRIBES.search, names)):
-        return likely[0]
+    models = (await server.get("/models", TIMEOUT_S))["data"]
+    likely = [each for each in models if TRANSCRIBES.search(each["id"]) and not NOT_FOR_TURNS.search(each["id"])]
+    if likely := models if len(models) == 1 else likely:
+        return str(server.longest_lasting(likely)["id"])
     raise server.failure("lists no model that is plainly a transcriber. Name one with stt_model")
 
 

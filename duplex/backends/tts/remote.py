@@ -38,6 +38,7 @@ class RemoteSpeaker(TextToSpeech):
         self.connect("tts", options.tts_url, options.tts_api_key)
         self._model = options.tts_model or ""
         self._accepted: set[str] = set()
+        self._refuse_stream_format: set[OpenAIServer] = set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="duplex-speech", daemon=True)
         self._thread.start()
@@ -79,12 +80,18 @@ class RemoteSpeaker(TextToSpeech):
         models = await self._list(server, "models", "data")
         if not self._model:
             speaking = [each for each in models if each.get("task") == "text-to-speech" or "tts" in each["id"].lower()]
-            self._model = next((each["id"] for each in speaking or models), "tts-1")
+            # Servers that imitate OpenAI's and list nothing answer to its oldest name.
+            self._model = server.longest_lasting(speaking or models)["id"] if models else "tts-1"
         own = next((each.get("voices") for each in models if each["id"] == self._model), None)  # as in speaches
         voices = _entries(own) or await self._list(server, "audio/voices", "voices") or _entries(OPENAI_VOICES.split())
         languages = {voice["id"]: _language_of(voice) for voice in voices}
         names = sorted(languages, key=lambda name: languages[name] != "en")  # the first is the default
-        await self._speak(server, SynthesisJob(Clause("Ready.", names[0])), FIRST_TIMEOUT_S)
+        try:
+            await self._speak(server, SynthesisJob(Clause("Ready.", names[0])), FIRST_TIMEOUT_S)
+        except ServerFailure as failure:
+            if failure.detail and not failure.is_down:  # it can quote only our own word
+                log.warning("The speech server said: %s", failure.detail)
+            raise
         self._languages.update({name: language for name, language in languages.items() if language})
         self._offer(names)
 
@@ -115,11 +122,24 @@ class RemoteSpeaker(TextToSpeech):
         await self.ask_any(lambda server: self._speak(server, job, TIMEOUT_S), has_begun=lambda: job.length > 0)
 
     async def _speak(self, server: "OpenAIServer", job: SynthesisJob, timeout_s: float) -> None:
+        """vLLM-Omni streams only when asked to, and refuses to at any other speed. Some servers refuse to be asked."""
+        if job.clause.speed != 1:
+            return await self._request(server, job, timeout_s, {"speed": job.clause.speed})
+        if server not in self._refuse_stream_format:
+            try:
+                return await self._request(server, job, timeout_s, {"stream_format": "audio"})
+            except ServerFailure as failure:
+                if failure.status not in (400, 422) or "stream_format" not in failure.detail:
+                    raise
+        await self._request(server, job, timeout_s, {})
+        self._refuse_stream_format.add(server)
+
+    async def _request(
+        self, server: "OpenAIServer", job: SynthesisJob, timeout_s: float, fields: dict[str, Any]
+    ) -> None:
         """It asks for WAV, whose header gives the rate. Raw PCM would be played at the wrong pitch without a word."""
         clause, decoder, clock = job.clause, WavDecoder(), self._loop.time
         most_s = 10 + 3 * job.expected_length / SAMPLE_RATE
-        # vLLM-Omni streams only when asked to, and refuses to at any other speed.
-        fields: dict[str, Any] = {"stream_format": "audio"} if clause.speed == 1 else {"speed": clause.speed}
         fields |= {"model": self._model, "voice": str(clause.voice), "input": clause.text, "response_format": "wav"}
         speech, deadline = server.client.audio.speech.with_streaming_response, clock() + timeout_s
         with server.failures_named(f"took over {timeout_s:g} s to answer or to go on"):
