@@ -19,7 +19,8 @@ MARKERS = (
     "to=functions.",
 )
 MARKER = re.compile("|".join(map(re.escape, MARKERS)))
-LEAD = r"(?:`+(?:\w*\n|json)?\s*)?(?:\[\s*)?"  # a code fence, and a list's bracket
+# A code fence, and a list's bracket. Its bounds keep a model that repeats itself from making the search slow.
+LEAD = r"(?:`{1,3}(?:\w{0,12}\n|json)?\s{0,16})?(?:\[\s{0,16})?"
 BOUNDARY = re.compile(r"[`\[<{]|(?<![\w-])\w")
 MAX_CLOSERS = 32  # brackets that are tried as the end of a call in Python's form
 
@@ -37,7 +38,7 @@ class WrittenCalls:
         known = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
         name = rf"(?<![\w-])(?:functions\.[\w.-]+|{known})"
         opener = rf"""{LEAD}(?:\{{\s*"|{name}\(\s*(?:[{{)"']|\w+\s*=))"""
-        unfinished = rf"`+\w*|{LEAD}(?:\{{\s*|{name}(?:\(\s*\w*\s*)?|(?P<word>[\w.-]*))"
+        unfinished = rf"`{{1,3}}\w{{0,12}}|{LEAD}(?:\{{\s*|{name}(?:\(\s*\w*\s*)?|(?P<word>[\w.-]*))"
         self._opener = re.compile(f"{MARKER.pattern}|{opener}") if names else MARKER
         self._begun = re.compile(unfinished if names else "(?!)")
         self._call = re.compile(rf"(?:<function=|functions\.|\[TOOL_CALLS\] ?)([\w.-]+)|(?<![\w-])({known})(?=\()|\{{")
