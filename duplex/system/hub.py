@@ -26,15 +26,44 @@ def hub_file(repo: str, name: str) -> Path | None:
     hub = _client(repo)
     try:
         cached = hub.try_to_load_from_cache(repo, name)
-        if cached is not None:
-            return Path(cached) if isinstance(cached, str) else None  # the cache also remembers what does not exist
-        return Path(hub.hf_hub_download(repo, name))
+        if isinstance(cached, str):
+            return Path(cached)
+        if cached is not None:  # the cache's commit lacks it, but a later one may have had it
+            return _in_any_commit(hub, repo, name, since=_reference(hub, repo).stat().st_mtime)
+        return Path(_download(hub, repo, name))
     except hub.errors.LocalEntryNotFoundError as error:
-        raise _explain(repo, error.__cause__ or error) from None
+        failure = error.__cause__ or error
     except hub.errors.EntryNotFoundError:
         return None
     except Exception as error:  # the hub's HTTP library, and so its exceptions, vary with its version
-        raise _explain(repo, error) from None
+        failure = error
+    if earlier := _in_any_commit(hub, repo, name):  # another program has moved the cache on to a new commit
+        return earlier
+    raise _explain(repo, failure)
+
+
+def _download(hub: ModuleType, repo: str, name: str) -> str:
+    """Asking for "main" would move the cache on to the newest commit, where it has none of the other files."""
+    if not (reference := _reference(hub, repo)).is_file():
+        return str(hub.hf_hub_download(repo, name))
+    try:
+        return str(hub.hf_hub_download(repo, name, revision=reference.read_text().strip()))
+    except hub.errors.LocalEntryNotFoundError:
+        raise
+    except (hub.errors.EntryNotFoundError, hub.errors.RevisionNotFoundError):
+        newest = hub.get_hf_file_metadata(hub.hf_hub_url(repo, name)).commit_hash
+        return str(hub.hf_hub_download(repo, name, revision=newest))
+
+
+def _reference(hub: ModuleType, repo: str) -> Path:
+    """The file that names the commit which the cache takes for "main"."""
+    return Path(hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "refs", "main")
+
+
+def _in_any_commit(hub: ModuleType, repo: str, name: str, since: float = 0) -> Path | None:
+    copies = [snapshot / name for snapshot in _reference(hub, repo).parents[1].glob("snapshots/*")]
+    fetched = {copy: copy.lstat().st_mtime for copy in copies if copy.is_file()}
+    return max((copy for copy in fetched if fetched[copy] >= since), key=fetched.__getitem__, default=None)
 
 
 def optional_hub_file(repo: str, name: str) -> Path | None:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -72,6 +73,21 @@ def test_lora_weight_merges_an_adapter_for_every_call(tiny_folder, adapters, mer
     model = load(tiny_folder, lora_weight=adapters[name] / "lora.safetensors")
     torch.testing.assert_close(together(model, [None]), together(merged(name), [None]), atol=2e-4, rtol=0)
     assert not model.info.adapters
+
+
+@pytest.mark.parametrize("frozen", ["depformer", r"depformer|linear|gating|layers\.0", r"^transformer|_projs\.[25]\."])
+def test_an_adapter_may_cover_only_some_layers(tiny_folder, adapters, merged, tmp_path, frozen, caplog):
+    """The first is what personaplex-finetune saves by default: no tensor that has "depformer" in its name."""
+    folder = edit_adapter(
+        write_adapter(tmp_path / "some"),
+        lambda tensors: [tensors.pop(name) for name in list(tensors) if re.search(frozen, name)],
+    )
+    wanted = together(load(tiny_folder, lm_weights=write_merged(folder, tmp_path / "merged.sft")), [None])[0]
+    mixed = together(load(tiny_folder, lora={"boats": adapters["boats"], "some": folder}), ["some", "boats", None])
+    torch.testing.assert_close(mixed[0], wanted, atol=2e-4, rtol=0)
+    torch.testing.assert_close(mixed[1], together(merged("boats"), [None])[0], atol=2e-4, rtol=0)
+    torch.testing.assert_close(together(load(tiny_folder, lora_weight=folder), [None])[0], wanted, atol=2e-4, rtol=0)
+    assert distance(mixed[2], wanted) > 0.1 and "depth steps" not in caplog.text
 
 
 @pytest.mark.parametrize(

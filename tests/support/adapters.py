@@ -59,7 +59,9 @@ def write_merged(adapter, path, geometry=GEOMETRIES["seeded:tiny"]):
             for module, rows in zip(
                 modules := modules_of(name, geometry.depth_steps), weights[name].chunk(len(modules)), strict=True
             ):
-                rows += scaling * tuned[f"{module}.lora_B.weight"].float() @ tuned[f"{module}.lora_A.weight"].float()
+                if f"{module}.lora_A.weight" in tuned:
+                    down, up = (tuned[f"{module}.lora_{factor}.weight"].float() for factor in "AB")
+                    rows += scaling * up @ down
     save_file(weights, path)
     return path
 

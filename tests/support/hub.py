@@ -22,14 +22,16 @@ class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         repo, _, name = self.path[1:].partition("/resolve/")
         files = self.server.repositories.get(repo)
-        self.body = (files or {}).get(name.partition("/")[2])
+        revision, _, name = name.partition("/")
+        commit = revision if revision in self.server.earlier else self.server.commit
+        self.body = self.server.earlier.get(commit, files or {}).get(name)
         if self.body is None:
             status, code, message = self.server.refusal if files is None else (404, "EntryNotFound", "No entry")
             headers = {"X-Error-Code": code, "X-Error-Message": message}
         else:
             status, headers = 200, {"ETag": f'"{hashlib.sha1(self.body).hexdigest()}"'}
         self.send_response(status)
-        for header, value in {**headers, "X-Repo-Commit": "a" * 40, "Content-Length": len(self.body or b"")}.items():
+        for header, value in {**headers, "X-Repo-Commit": commit, "Content-Length": len(self.body or b"")}.items():
             if value is not None:
                 self.send_header(header, str(value))
         self.end_headers()
@@ -48,8 +50,15 @@ class MockHub(HTTPServer):
     def __init__(self, repositories):
         super().__init__(("127.0.0.1", 0), Handler)
         self.repositories, self.refusal = repositories, GATED
+        self.commit, self.earlier = "a" * 40, {}
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def push(self, repo, changes):
+        """A new commit. The one before can still be asked for by its hash."""
+        self.earlier[self.commit] = self.repositories[repo]
+        self.repositories[repo] = self.repositories[repo] | changes
+        self.commit = hashlib.sha1(self.commit.encode()).hexdigest()
 
     def server_close(self):
         self.shutdown()

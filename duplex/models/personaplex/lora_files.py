@@ -1,8 +1,8 @@
-"""LoRA adapters as kyutai-labs/moshi-finetune saves them.
+"""LoRA adapters as kyutai-labs/moshi-finetune and its forks save them.
 
-An adapter stands for `weight + lora_scaling * lora_B @ lora_A` in every matrix of the language model. Each depth step
-has factors of its own. If it was trained with `ft_embed`, it also holds whole embedding tables, which replace the
-model's.
+An adapter stands for `weight + lora_scaling * lora_B @ lora_A` in each matrix of the language model that was trained.
+Each depth step has factors of its own. If it was trained with `ft_embed`, it also holds whole embedding tables, which
+replace the model's.
 """
 
 import dataclasses
@@ -76,9 +76,11 @@ class Adapter:
         self._scaling = config.number("lora_scaling", DEFAULT_SCALING)
         # Early releases of moshi kept one attention projection for all depth steps, with their factors stacked.
         self._stacked = any(".in_proj.lora_" in name for name in shapes)
-        self._steps = geometry.depth_steps if f"linears.{CODES}.lora_A.weight" in shapes else CODES
+        is_moshis = f"linears.{CODES - 1}.lora_A.weight" in shapes and f"linears.{CODES}.lora_A.weight" not in shapes
+        self._steps = CODES if is_moshis else geometry.depth_steps
 
-        self.layout = self._expected(lm_layout(dataclasses.replace(geometry, depth_steps=self._steps)))
+        self._model = lm_layout(dataclasses.replace(geometry, depth_steps=self._steps))
+        self.layout = self._expected()
         check_shapes(shapes, self.layout, self._path, "Check that the adapter was trained on this model.")
         for key, heads in (("num_heads", geometry.temporal.heads), ("depformer_num_heads", geometry.depth.heads)):
             if config.size(key, heads) != heads:  # no shape shows these
@@ -90,22 +92,31 @@ class Adapter:
         if self._steps != geometry.depth_steps:
             log.warning("%s has Moshi's %d depth steps. Check that it was trained on this model.", self._path, CODES)
 
-    def _expected(self, model: Layout) -> Layout:
+    def _expected(self) -> Layout:
+        """A layer may be left out, but not one of its two factors."""
         layout: Layout = {}
-        for name, stored in model.items():
+        for name, stored in self._model.items():
             if "emb." in name:
                 if name in self._file.shapes:
                     layout[name] = stored
             elif len(stored.shape) == 2:
-                steps = self._steps if _is_split_by_step(name) else 1
-                outputs, inputs = stored.shape[0] // steps, stored.shape[1]
+                steps, outputs, inputs = self._blocks(name)
                 held = steps if self._stacked else 1  # by one pair of tensors
                 for step in range(0, steps, held):
                     used = min(held, CODES) if stored.rows and step < CODES else 0
-                    module = self._module(name, step)
-                    layout[f"{module}.lora_A.weight"] = Stored((held * self.rank, inputs), used * self.rank)
-                    layout[f"{module}.lora_B.weight"] = Stored((held * outputs, self.rank), used * outputs)
+                    if self.changes(name, step):
+                        module = self._module(name, step)
+                        layout[f"{module}.lora_A.weight"] = Stored((held * self.rank, inputs), used * self.rank)
+                        layout[f"{module}.lora_B.weight"] = Stored((held * outputs, self.rank), used * outputs)
         return layout
+
+    def _blocks(self, name: str) -> tuple[int, int, int]:
+        """How many layers the model's matrix `name` holds, and the outputs and inputs of each."""
+        steps, (rows, inputs) = self._steps if _is_split_by_step(name) else 1, self._model[name].shape
+        return steps, rows // steps, inputs
+
+    def changes(self, name: str, step: int) -> bool:
+        return any(f"{self._module(name, step)}.lora_{factor}.weight" in self._file.shapes for factor in "AB")
 
     def _module(self, name: str, step: int) -> str:
         """What moshi calls the layer that holds a step's share of the model's matrix `name`."""
@@ -114,6 +125,9 @@ class Adapter:
 
     def factors(self, name: str, step: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """[rank, inputs] and [rank, outputs] in float32. The matrix gains `up.T @ down`, which includes the scaling."""
+        if not self.changes(name, step):
+            _, outputs, inputs = self._blocks(name)
+            return torch.zeros(self.rank, inputs, device=device), torch.zeros(self.rank, outputs, device=device)
         module = self._module(name, step)
         down, up = (self.read(f"{module}.lora_{factor}.weight", torch.float32, device) for factor in "AB")
         if self._stacked and _is_split_by_step(name):
@@ -148,6 +162,8 @@ class Merged:
         weight = self._base.read(name, stored, dtype, device)
         if weight.dim() == 2 and "emb." not in name:
             for step, matrix in enumerate(weight.chunk(CODES if _is_split_by_step(name) else 1)):
+                if not self._adapter.changes(name, step):
+                    continue
                 down, up = self._adapter.factors(name, step, device)
                 for rows, block in row_blocks(matrix):  # in float32, so that the sum is rounded once
                     matrix[rows] = block.addmm_(up.T[rows], down)
