@@ -17,6 +17,8 @@ MEDIA_FORMAT = {"encoding": "audio/x-mulaw", "sampleRate": 8000, "channels": 1}
 BYTES_PER_MS = 8
 OPTION_PREFIX = "option."  # a custom parameter that is a session option, and not metadata
 SEAL = "duplex.signature"  # the custom parameter that vouches for the others
+PACKED = "duplex.packed."  # and a number: a piece of the parameters that are too long for Twilio
+MAX_PARAMETER_BYTES, PIECE_CHARS = 499, 480  # Twilio's limit is on a name and its value together
 CALL_FIELDS = {  # of Twilio's form, and their names in `metadata`
     "From": "from",
     "To": "to",
@@ -24,6 +26,7 @@ CALL_FIELDS = {  # of Twilio's form, and their names in `metadata`
     "ForwardedFrom": "forwarded_from",
     "CallerName": "caller_name",
     "StirVerstat": "stir_verstat",
+    "AnsweredBy": "answered_by",
 }
 PHONE_FIELDS = ("call_sid", "account_sid", *CALL_FIELDS.values())
 
@@ -36,8 +39,32 @@ def sign_twilio_stream(
     auth_token: str, call_sid: str, parameters: Mapping[str, str], expires_s: float = 300
 ) -> dict[str, str]:
     """The `<Parameter>`s for a `<Stream>` in TwiML of your own: these, and one that proves that they came from you."""
-    parameters = {name: value for name, value in parameters.items() if name != SEAL}
+    parameters = packed({name: value for name, value in unpacked(parameters).items() if name != SEAL})
     return parameters | {SEAL: seal(auth_token, call_sid, parameters, math.ceil(time.time() + expires_s))}
+
+
+def packed(parameters: Mapping[str, str]) -> dict[str, str]:
+    """The long ones go in pieces of base64, so that no cut falls in a character or leaves a space at an end."""
+    long = {name: value for name, value in parameters.items() if _is_too_long(name + value)}
+    text = base64.b64encode(json.dumps(long, ensure_ascii=False).encode(errors="replace")).decode() if long else ""
+    pieces = {f"{PACKED}{at // PIECE_CHARS}": text[at : at + PIECE_CHARS] for at in range(0, len(text), PIECE_CHARS)}
+    return {name: value for name, value in parameters.items() if name not in long} | pieces
+
+
+def _is_too_long(text: str) -> bool:
+    return len(text.encode(errors="replace")) > MAX_PARAMETER_BYTES
+
+
+def unpacked(parameters: Mapping[str, str]) -> dict[str, str]:
+    short = {name: value for name, value in parameters.items() if not name.startswith(PACKED)}
+    try:
+        text = "".join(parameters[f"{PACKED}{number}"] for number in range(len(parameters) - len(short)))
+        long = json.loads(base64.b64decode(text, validate=True)) if text else {}
+    except (KeyError, ValueError, RecursionError):
+        long = None
+    if not (isinstance(long, dict) and all(isinstance(value, str) for value in long.values())):
+        raise DuplexError("invalid_message", f"The parameters named {PACKED}N are incomplete, or are not Duplex's own.")
+    return long | short
 
 
 def seal(auth_token: str, call_sid: str, parameters: Mapping[str, str], expires_at: int) -> str:

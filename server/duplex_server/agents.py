@@ -29,7 +29,7 @@ CALLERS_OWN = ("input_rate", "output_rate", "realtime")
 CALL_WAS_OVER = ("session_closed", "server_full")  # an agent that meets one of these has done nothing wrong
 
 AgentFunction = Callable[["IncomingCall"], Awaitable[None]]
-Transfer = Callable[[str], None]  # a route's. It checks and notes where the caller is to go when the call ends
+Transfer = Callable[[str, str | None], None]  # a route's. It checks and notes where the caller goes after the call
 
 log = logging.getLogger("duplex")
 
@@ -135,13 +135,13 @@ class IncomingCall:
         """The caller is given `message`."""
         self._choose(DuplexError("refused", message))
 
-    async def transfer(self, to: str) -> None:
+    async def transfer(self, to: str, *, caller_id: str | None = None) -> None:
         """Put a phone caller through to a number or a sip: address, once the agent has finished speaking."""
         if not self._transfer:
             raise DuplexError("transfer_unsupported", "Only a phone call can be transferred. See call.protocol.")
         if self._chosen.done() and (not self._link or self._over):
             raise DuplexError("session_closed", "The call is over, so it cannot be transferred.")
-        self._transfer(to)
+        self._transfer(to, caller_id)
         if self._link:
             await self._link.call.from_server_agent(
                 HangUp()

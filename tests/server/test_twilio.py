@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import json
 import signal
+from urllib.parse import urlencode
 
 import httpx
 import numpy as np
 import pytest
 
-from duplex import DuplexError, DuplexSession
+from duplex import DuplexError, DuplexSession, sign_twilio_stream
 from duplex.frames import SAMPLE_RATE
 from duplex_server.protocols.twilio.twiml import APOLOGY
 from tests.agent.test_answering import ONE, TWO
@@ -172,6 +173,42 @@ async def test_an_agent_can_transfer_or_refuse_before_it_answers_and_its_failure
         for name, verbs in expected.items():
             async with Carrier(server.http, CallerName=name) as phone:
                 assert outline(await phone.next_verbs()) == verbs
+
+
+async def test_a_transfer_shows_a_number_even_for_a_caller_who_has_none():
+    async def agent(call):
+        try:
+            await call.transfer("+12025550142", caller_id=call.metadata.get("show"))
+        except DuplexError as error:
+            call.refuse(error.message)
+
+    async def first_verb(query="", **form):
+        async with Carrier(server.http, query, **form) as phone:
+            return (await phone.next_verbs())[0]
+
+    async with phone_server(agent) as server:
+        assert (await first_verb()).attrib == {}
+        for caller in ("client:ann", "sip:ann@example.com", "Anonymous"):
+            assert (await first_verb(From=caller)).attrib == {"callerId": CALLED}
+        assert (await first_verb("?show=%2B1+202+555+0177", From="client:ann")).attrib == {"callerId": "+12025550177"}
+        for verb in (await first_verb(From="client:ann", To=""), await first_verb("?show=me")):
+            assert verb.tag == "Say" and "needs a caller_id" in verb.text
+
+
+async def test_parameters_that_are_too_long_for_twilio_arrive_whole():
+    agent, prompt, note = Listener(auto_respond=False), "Sé breve & 简短.\n" * 200, "n" * 496
+    query = "?" + urlencode({"option.prompt": prompt, "note": note})
+    async with phone_server(agent) as server:
+        async with Carrier(server.http, query, AnsweredBy="machine_start") as phone:
+            await eventually(lambda: phone.answered)
+        own = Carrier(server.http)
+        parameters = sign_twilio_stream(TOKEN, own.call_sid, {"option.prompt": prompt, "note": note})
+        assert max(len(name + value) for name, value in parameters.items()) < 500
+        await own.start("wss://voice.example.com/v1/twilio", parameters)
+        await own.socket.recv()
+        await own.socket.close()
+    assert [(call.options["prompt"], call.metadata["note"]) for call in agent.calls] == [(prompt, note)] * 2
+    assert agent.calls[0].identity["answered_by"] == "machine_start"
 
 
 async def test_a_transfer_that_cannot_be_made_raises_and_the_call_goes_on():

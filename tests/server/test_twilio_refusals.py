@@ -13,10 +13,11 @@ from websockets.exceptions import InvalidStatus
 
 from duplex import DuplexError, Engine, sign_twilio_stream
 from duplex_server.protocols.twilio.packets import FRAME_BYTES, KEPT_FRAMES, QUIET, Packets
+from duplex_server.protocols.twilio.twiml import APOLOGY
 from duplex_server.settings import Settings
 from tests.agent.test_answering import ONE
 from tests.agent.test_tools import with_chat
-from tests.server.test_twilio import Listener, assert_nothing_is_left
+from tests.server.test_twilio import Listener, assert_nothing_is_left, outline
 from tests.support.carrier import PUBLIC_URL, SIGNED, TOKEN, Carrier
 from tests.support.chat_server import running_app
 from tests.support.scripted import ScriptedModel
@@ -148,6 +149,24 @@ async def test_a_full_server_refuses_before_the_call_is_answered():
             assert await upgrade_status(Carrier(server.http), STREAM) == 503 and phone.connected
 
 
+async def test_a_caller_whose_stream_is_refused_after_the_webhook_hears_an_apology():
+    with serving(ScriptedModel(sessions=1), **SIGNED) as server:
+        late = Carrier(server.http)
+        [verb] = await late.twiml()
+        async with Carrier(server.http) as phone:
+            await eventually(lambda: phone.heard)
+            assert await upgrade_status(late, verb[0].get("url")) == 503
+            assert outline(await late.twiml(verb.get("action"))) == [("Say", APOLOGY), ("Hangup", None)]
+        phone.form["CallStatus"] = "completed"
+        assert outline(await phone.next_verbs()) == [("Hangup", None)]
+
+
+async def test_a_proxy_that_ends_tls_needs_no_public_url():
+    with serving(ScriptedModel()) as server:
+        async with Carrier(server.http, public_url=server.http.replace("http", "https")) as carrier:
+            await eventually(lambda: carrier.heard)
+
+
 @pytest.mark.parametrize(
     ("changes", "code"),
     [
@@ -155,6 +174,8 @@ async def test_a_full_server_refuses_before_the_call_is_answered():
         ({"mediaFormat": {"encoding": "audio/x-mulaw", "sampleRate": 16000, "channels": 1}}, "unsupported_codec"),
         ({"streamSid": None}, "invalid_message"),
         ({"customParameters": {"a": ["b"]}}, "invalid_message"),
+        ({"customParameters": {"duplex.packed.1": "e30="}}, "invalid_message"),
+        ({"customParameters": {"duplex.packed.0": "WzFd"}}, "invalid_message"),
         ({"customParameters": {"a": "b" * 30_000}}, "invalid_option"),
         ({"customParameters": {"option.voice": "nobody"}}, "unknown_voice"),
     ],
@@ -214,10 +235,11 @@ async def test_junk_is_ridden_out_until_there_is_too_much_and_touches_no_other_c
         assert [verb.tag for verb in await neighbour.next_verbs()] == ["Hangup"] and neighbour.heard
 
 
-async def test_a_dropped_connection_ends_the_call(server):
+async def test_a_dropped_connection_ends_the_call_with_an_apology(server):
     async with Carrier(server.http) as phone:
         await eventually(lambda: phone.answered)
         phone.socket.transport.abort()
+        assert outline(await phone.next_verbs()) == [("Say", APOLOGY), ("Hangup", None)]
         await assert_nothing_is_left(server)
 
 

@@ -6,6 +6,7 @@ import contextlib
 import io
 import itertools
 import json
+import re
 import secrets
 from collections import deque
 from xml.etree import ElementTree
@@ -42,7 +43,7 @@ class Carrier:
     def __init__(self, address, query="", token=TOKEN, public_url=PUBLIC_URL, **form):
         self.call_sid, self.stream_sid = "CA" + secrets.token_hex(16), "MZ" + secrets.token_hex(16)
         self.form = {"CallSid": self.call_sid, "AccountSid": ACCOUNT, "From": CALLER, "To": CALLED, "FromCity": ""}
-        self.form |= {"Direction": "inbound", **form}
+        self.form |= {"Direction": "inbound", "CallStatus": "in-progress", **form}
         self.queue = deque()  # packets of audio, and marks
         self.playing = True  # False holds the queue, as a slow line would
         self.heard, self.clears, self.answered = b"", 0, False
@@ -68,6 +69,12 @@ class Carrier:
         assert response.headers["content-type"].startswith("text/xml")
         document = ElementTree.fromstring(response.content)
         assert document.tag == "Response"
+        for each in document.iter("Parameter"):
+            assert len(each.get("name") + each.get("value")) < 500
+        for each in document.iter("Stream"):  # with no token it is only a local tool, which may do without TLS
+            assert each.get("url").startswith("wss://") or not self._token, "error 31922"
+        for each in document.iterfind("Dial[Number]"):
+            assert re.fullmatch(r"\+\d+", each.get("callerId", self.form["From"])), "error 13214"
         return list(document)
 
     def dial(self, url):

@@ -19,7 +19,9 @@ def route_url(connection: HTTPConnection, settings: Settings) -> str:
     if settings.public_url:
         return settings.public_url + PATH
     mounted_at = connection.scope.get("root_path", "")
-    return f"{connection.url.scheme.replace('ws', 'http')}://{connection.url.netloc}{mounted_at}{PATH}"
+    # Twilio streams only over TLS, whatever the last hop was. It signs every request, so that shows who is asking.
+    is_secure = connection.url.is_secure or SIGNATURE_HEADER in connection.headers
+    return f"{'https' if is_secure else 'http'}://{connection.url.netloc}{mounted_at}{PATH}"
 
 
 def check_signature(connection: HTTPConnection, settings: Settings, form: Sequence[tuple[str, str]] = ()) -> None:

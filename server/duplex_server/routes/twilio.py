@@ -26,7 +26,7 @@ from duplex_server.siblings import Siblings
 from duplex_server.transports.websocket import Socket
 
 MAX_FORM_BYTES, MAX_FIELDS = 2**16, 256
-NEXT_STEP_S = 5.0
+NEXT_STEP_S, KEPT_S = 5.0, 60.0  # that a call waits for Twilio to ask what follows, and that the answer is kept
 STREAM_WITHIN_S = 60.0
 
 log = logging.getLogger("duplex")
@@ -40,25 +40,33 @@ class NextSteps:
         self._waiting: dict[str, tuple[bytes, asyncio.Event]] = {}
 
     def offer(self, call_sid: str, document: bytes) -> None:
-        self._waiting[call_sid] = document, asyncio.Event()
+        self._waiting[call_sid] = document, (taken := asyncio.Event())
         self._siblings.claim(call_sid)  # so that its request is passed on to this front end
+        asyncio.get_running_loop().call_later(KEPT_S, self._forget, call_sid, taken)
 
-    def take(self, call_sid: str) -> bytes:
-        document, taken = self._waiting.get(call_sid) or (twiml.hang_up(), asyncio.Event())
-        taken.set()
-        return document
+    def take(self, call_sid: str, form: dict[str, str]) -> bytes:
+        if call_sid in self._waiting:
+            document, taken = self._waiting[call_sid]
+            taken.set()
+            self._forget(call_sid, taken)
+            return document
+        if form.get("CallStatus") == "completed":  # the caller hung up
+            return twiml.hang_up()
+        log.warning("A phone caller was given an apology: their stream was refused or lost, or was on another worker.")
+        return twiml.apologise()
+
+    def _forget(self, call_sid: str, taken: asyncio.Event) -> None:
+        if call_sid in self._waiting and self._waiting[call_sid][1] is taken:  # a call can have a second stream
+            del self._waiting[call_sid]
+            self._siblings.release(call_sid)
 
     async def wait_until_taken(self, call_sid: str) -> bool:
         """False if there is an offer and Twilio does not come."""
-        if call_sid not in self._waiting:
-            return True
-        try:
-            with contextlib.suppress(TimeoutError):
-                return await asyncio.wait_for(self._waiting[call_sid][1].wait(), NEXT_STEP_S)
-            return False
-        finally:
-            self._waiting.pop(call_sid, None)
-            self._siblings.release(call_sid)
+        with contextlib.suppress(TimeoutError):
+            return call_sid not in self._waiting or await asyncio.wait_for(
+                self._waiting[call_sid][1].wait(), NEXT_STEP_S
+            )
+        return False
 
 
 def routes(gateway: Gateway) -> list[BaseRoute]:
@@ -76,7 +84,8 @@ def routes(gateway: Gateway) -> list[BaseRoute]:
     async def run(socket: Socket, protocol: TwilioProtocol) -> None:
         """The call counts as a connection until Twilio has its next step, so a draining server waits too."""
         await run_call(socket, protocol)
-        if not await next_steps.wait_until_taken(protocol.call_sid) and protocol.transfer:
+        will_ask = protocol.transfer or protocol.signed_sid  # other people's TwiML may have no `action`
+        if will_ask and not await next_steps.wait_until_taken(protocol.call_sid) and protocol.transfer:
             log.warning("A transfer failed: Twilio did not ask this worker what follows the stream. See docs/phone.md.")
 
     return [
@@ -94,7 +103,7 @@ async def serve_webhook(gateway: Gateway, next_steps: NextSteps, request: Reques
         fields = await _form(request)
         check_signature(request, gateway.settings, fields)
         call_sid = request.path_params.get("call_sid")
-        document = next_steps.take(call_sid) if call_sid else _connect(gateway, request, dict(fields))
+        document = next_steps.take(call_sid, dict(fields)) if call_sid else _connect(gateway, request, dict(fields))
     except DuplexError as error:
         gateway.count_refusal(error)
         raise

@@ -8,12 +8,13 @@ from typing import Any
 
 from duplex.errors import DuplexError
 from duplex.options import check_session_options
-from duplex.streaming.twilio import CALL_FIELDS, OPTION_PREFIX, SEAL, seal
+from duplex.streaming.twilio import CALL_FIELDS, OPTION_PREFIX, SEAL, packed, seal
 from duplex_server.protocols.twilio.twiml import as_written
 from duplex_server.siblings import Siblings
 
 OPTIONS = ("prompt", "voice", "greeting", "language", "mode", "barge_in", "lora")
 FLAGS = {"true": True, "false": False}
+MAX_PARAMETERS = 256
 
 
 def from_webhook(query: Mapping[str, str], form: Mapping[str, str]) -> dict[str, str]:
@@ -21,6 +22,8 @@ def from_webhook(query: Mapping[str, str], form: Mapping[str, str]) -> dict[str,
     parameters |= {name: form[field] for field, name in CALL_FIELDS.items() if form.get(field)}
     parameters = {as_written(name): as_written(value) for name, value in parameters.items()}
     session_options(parameters)  # a mistake in the URL is better refused here, where Twilio's console shows why
+    if len(parameters := packed(parameters)) >= MAX_PARAMETERS:
+        raise DuplexError("invalid_option", "The webhook's URL holds too much. Set a long prompt in an agent.")
     return parameters
 
 

@@ -37,7 +37,7 @@ class Start(msgspec.Struct, rename="camel"):
     call_sid: Sid
     account_sid: Sid | None = None
     media_format: dict[str, Any] = {}
-    custom_parameters: Annotated[dict[str, str], Meta(max_length=256)] | None = None
+    custom_parameters: Annotated[dict[str, str], Meta(max_length=parameters.MAX_PARAMETERS)] | None = None
 
 
 class Media(msgspec.Struct):
@@ -71,11 +71,12 @@ class TwilioProtocol(Protocol):
         next_step: Callable[[str, bytes], None],
     ) -> None:
         super().__init__(gateway, caller)
-        self._signed_sid, self._seals, self._next_step = signed_sid, seals, next_step
+        self.signed_sid, self._seals, self._next_step = signed_sid, seals, next_step
         self._codec, self._packets, self._queue = Codec("pcmu"), Packets(), PlayoutQueue(MARK_LAG_MS)
         self._keys: deque[str] = deque(maxlen=MAX_EARLY_KEYS)
         self._answered, self._bad_messages = False, 0
         self.call_sid = self._stream_sid = ""
+        self._numbers = "", ""  # the caller's, and the one that they called
         self.transfer: bytes | None = None  # its TwiML
 
     def start(self, message: Any) -> None:
@@ -86,16 +87,18 @@ class TwilioProtocol(Protocol):
         start = wire.typed(message.get("start"), Start)
         if any(start.media_format.get(name, wanted) != wanted for name, wanted in MEDIA_FORMAT.items()):
             raise DuplexError("unsupported_codec", "The audio must be audio/x-mulaw at 8000 Hz, in one channel.")
-        if self._signed_sid not in (None, start.call_sid):
+        if self.signed_sid not in (None, start.call_sid):
             raise DuplexError("invalid_signature", "This URL was signed for another call.")
         self.call_sid, self._stream_sid = start.call_sid, start.stream_sid
         custom, has_tokens = start.custom_parameters or {}, bool(self.gateway.settings.twilio_auth_tokens)
-        if is_sealed := has_tokens and (SEAL in custom or self._signed_sid is not None):
+        if is_sealed := has_tokens and (SEAL in custom or self.signed_sid is not None):
             try:
                 self._seals.check(start.call_sid, custom)
             except DuplexError as error:
                 log.warning("A phone call was refused. %s", error.message)
                 raise
+        custom = twilio.unpacked(custom)
+        self._numbers = custom.get("from", ""), custom.get("to", "")
         ids = {"call_sid": start.call_sid, "account_sid": start.account_sid or ""}
         options = parameters.session_options({name: value for name, value in custom.items() if name != SEAL} | ids)
         if is_sealed:
@@ -106,8 +109,8 @@ class TwilioProtocol(Protocol):
         asked, granted = ({}, options) if is_sealed else (options, {})
         self.request = CallRequest("twilio", PATH, asked, transfer=self._transfer_to, granted=granted)
 
-    def _transfer_to(self, to: str) -> None:
-        self.transfer = twiml.dial(to)
+    def _transfer_to(self, to: str, caller_id: str | None) -> None:
+        self.transfer = twiml.dial(to, caller_id, *self._numbers)
 
     def make_playout(self, options: SessionOptions) -> PlayoutQueue:
         return self._queue
@@ -161,11 +164,9 @@ class TwilioProtocol(Protocol):
             self._send("clear")
 
     def end(self, error: DuplexError | None) -> None:
-        """Where the TwiML is not ours, a failed call goes on in its own way."""
-        if self.transfer:
-            self._next_step(self.call_sid, self.transfer)
-        elif error and self.request and self._signed_sid:
-            self._next_step(self.call_sid, twiml.apologise(error))
+        """Even a hang-up is noted, since a call that no worker knows of gets an apology."""
+        if self.request:
+            self._next_step(self.call_sid, self.transfer or (twiml.apologise(error) if error else twiml.hang_up()))
 
     def _send(self, event: str, **fields: Any) -> None:
         self.outgoing.append(twilio.message(event, self._stream_sid, **fields))

@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from duplex.errors import DuplexError
 
 APOLOGY = "Sorry, we cannot take your call right now. Please try again later."
+A_NUMBER = 'a number with its country code, such as "+1 202 555 0123"'
 MAX_SAID_CHARS = 1000
 NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")  # not even as escapes
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
@@ -36,20 +37,32 @@ def hang_up() -> bytes:
     return document(Element("Hangup"))
 
 
-def apologise(error: DuplexError) -> bytes:
+def apologise(error: DuplexError | None = None) -> bytes:
     """In Twilio's own voice. An agent's refusal is meant for the caller, and other errors are not."""
     say = Element("Say")
-    say.text = error.message[:MAX_SAID_CHARS] if error.code == "refused" else APOLOGY
+    say.text = error.message[:MAX_SAID_CHARS] if error and error.code == "refused" else APOLOGY
     return document(say, Element("Hangup"))
 
 
-def dial(to: str) -> bytes:
-    verb, text = Element("Dial"), to.strip() if isinstance(to, str) else ""
-    if re.fullmatch(r"sips?:[!-~]{1,250}", text):
-        SubElement(verb, "Sip").text = text
-    elif re.fullmatch(r"\+[1-9][0-9]{6,14}", number := re.sub(r"\(0\)|[\s().\-\u2010-\u2015\u202a-\u202e]", "", text)):
+def dial(to: str, caller_id: str | None, calling: str, called: str) -> bytes:
+    """Left alone, Twilio shows the caller's own number. If they have none, it drops the call with error 13214."""
+    verb = Element("Dial")
+    if isinstance(to, str) and re.fullmatch(r"sips?:[!-~]{1,250}", to.strip()):
+        SubElement(verb, "Sip").text = to.strip()
+    elif number := _number(to):
         SubElement(verb, "Number").text = number
+        if caller_id is None and calling and not _number(calling):
+            caller_id = called
     else:
-        message = 'transfer takes a number with its country code, such as "+1 202 555 0123", or a sip: address.'
-        raise DuplexError("invalid_argument", message)
+        raise DuplexError("invalid_argument", f"transfer takes {A_NUMBER}, or a sip: address.")
+    if caller_id is not None:
+        if not (shown := _number(caller_id)):
+            raise DuplexError("invalid_argument", f"This transfer needs a caller_id of your account's: {A_NUMBER}.")
+        verb.set("callerId", shown)
     return document(verb)
+
+
+def _number(text: object) -> str | None:
+    """In E.164, from the ways in which people write it."""
+    number = re.sub(r"\(0\)|[\s().\-\u2010-\u2015\u202a-\u202e]", "", text) if isinstance(text, str) else ""
+    return number if re.fullmatch(r"\+[1-9][0-9]{6,14}", number) else None
