@@ -86,9 +86,9 @@ def choice(*choices: str | int) -> Rule:
     return Rule(" or ".join(map(repr, choices)), accepts, kind, {"type": kind, "choices": choices})
 
 
-def is_text(value: Any) -> bool:
+def is_text(value: Any, limit: int = MAX_TEXT_CHARS) -> bool:
     """JSON can carry half of a surrogate pair, which no tokenizer or encoder takes."""
-    return isinstance(value, str) and len(value) <= MAX_TEXT_CHARS and not re.search("[\ud800-\udfff]", value)
+    return isinstance(value, str) and len(value) <= limit and not re.search("[\ud800-\udfff]", value)
 
 
 def _is_short_texts(values: Any) -> bool:

@@ -24,6 +24,7 @@ from duplex.options.rules import (
 from duplex.tools import Tool, as_tools
 
 MAX_VOICE_BYTES = 12 * 2**20
+MAX_PROMPT_CHARS = 100_000  # OpenAI's routes allow 16,384 tokens
 SILENCE_MS = BARGE_IN_MS = 480  # unless the app sets them
 
 Mode = Literal["duplex", "turn"]
@@ -55,6 +56,7 @@ LANGUAGE = Rule(
     lambda value: is_text(value) and bool(re.fullmatch(r"auto|[A-Za-z]{2,3}([-_][A-Za-z0-9]{2,8})*", value)),
     lambda value: re.split("[-_]", value)[0].lower(),
 )
+PROMPT = Rule(f"text of at most {MAX_PROMPT_CHARS} characters", lambda value: is_text(value, MAX_PROMPT_CHARS))
 GREETING = Rule(f"True, False or {TEXT.wanted}", lambda value: isinstance(value, bool) or is_text(value))
 APOLOGY = Rule("text of at most 300 characters", lambda value: is_text(value) and len(value) <= 300)
 TOOLS = Rule("a list of functions", lambda value: isinstance(value, list | tuple), as_tools)
@@ -70,7 +72,7 @@ def updatable(default: Any, rule: Rule) -> Any:
 class SessionOptions:
     """None leaves the choice to the model, or to the mode. The flags are `duplex run`'s."""
 
-    prompt: str | None = updatable(None, TEXT)
+    prompt: str | None = updatable(None, PROMPT)
     voice: str | bytes | None = updatable(None, VOICE)  # a name, or the contents of a clip or a .pt file
     mode: Mode | None = option(None, choice("duplex", "turn"), "--mode", "default: the model's")
     endpointing: Literal["semantic", "vad", "manual"] | None = updatable(None, choice("semantic", "vad", "manual"))

@@ -83,6 +83,23 @@ async def test_pipecat(server):
     assert cities == ["Oslo"] and said.replace('"', "") == ANSWER
 
 
+async def test_pipecat_outlives_a_long_result():
+    from examples.pipecat_call import pipecat_call
+
+    async def weather(params):
+        """The weather."""
+        await params.result_callback("sunny " * 10_000)
+
+    with serving(with_chat({"one": [call("weather")]})) as server:
+        async with pipecat_call(server.url, [weather]) as (send, frames):
+            while type(await frames.get()).__name__ != "LLMFullResponseEndFrame":
+                pass
+            await send(QUESTION)
+            async with asyncio.timeout(60):
+                while "sunny" not in getattr(await frames.get(), "text", ""):
+                    pass
+
+
 async def test_livekit(server):
     import aiohttp
     from livekit import rtc

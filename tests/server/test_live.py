@@ -11,6 +11,7 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from duplex.frames import level
+from duplex.options.session import MAX_PROMPT_CHARS
 from duplex.streaming.codec import Codec
 from duplex.turns.playback import Playback
 from duplex_server.protocols.live.context import MAX_NOTE_CHARS, is_direction
@@ -156,8 +157,16 @@ def test_directions_are_told_from_words_for_the_caller():
     directions = [
         *("Please introduce yourself to the user.", "Say hi.", "Greet them warmly", "Start by asking for a name."),
         *("Reply to the caller now.", "The caller requested hang-up. Say a brief goodbye.", '{"status": "shipped"}'),
+        *("Say that you are checking.", "Ask for their date of birth.", "Tell them it shipped.", "Say goodbye."),
     ]
     words = ["Your order ships on Friday.", "Tell me your name.", "The user name is taken.", "Asking costs nothing."]
+    words += ["Please say your date of birth.", "Say yes to confirm.", "Ask me anything.", "Please say that again."]
+    words += [
+        'Say "agent" at any time.',
+        "Tell your doctor.",
+        "Start by telling me your name.",
+        "Say stop if you must.",
+    ]
     assert [text for text in directions + words if is_direction(text)] == directions
 
 
@@ -263,7 +272,7 @@ async def test_bad_events_get_errors_and_the_call_goes_on(server):
         for data in ("{", "[]", b"\xff\x00"):
             await client.sdk._connection.send(data)
             assert (await client.until("error")).error.code == "invalid_message"
-        for _ in range(5):
+        for _ in range(MAX_PROMPT_CHARS // 3990 + 1):
             await client.sdk.session.instructions.append(content="x" * 3990, delegation_id=None)
         assert (await client.until("error")).error.code == "prompt_too_long"
         await client.say(ONE)
@@ -273,10 +282,11 @@ async def test_bad_events_get_errors_and_the_call_goes_on(server):
 async def test_what_has_no_effect_is_named():
     delegation = {"type": "responses", "responses": {"model": "gpt", "instructions": "Look it up."}}
     with serving(ScriptedModel()) as server:
-        async with calling(server, delegation=delegation, speech_eagerness="low") as client:
+        waking = {"wake_policy": {"type": "speech"}, "idle_timeout_s": 30}
+        async with calling(server, delegation=delegation, speech_eagerness="low", **waking) as client:
             ignored, deaf = await client.until("info"), await client.until("info")
     assert all(name in ignored.message for name in ("speech_eagerness", "responses.model", "responses.instructions"))
-    assert deaf.code == "no_transcriber"
+    assert all(name in ignored.message for name in waking) and deaf.code == "no_transcriber"
 
 
 async def test_keys_limits_and_draining():

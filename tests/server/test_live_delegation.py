@@ -119,6 +119,20 @@ async def test_function_calls_come_as_a_response_and_continue_when_all_are_answe
         assert done[1]["response"]["usage"]["total_tokens"] == 2 * (11 + 7)
 
 
+async def test_long_instructions_history_and_outputs_get_no_error():
+    prompt, page = "Be kind. " * 10_000, [{"type": "input_text", "text": f"{'More. ' * 100_000}The end."}]
+    delegation = responses(tools=[{"type": "function", **WEATHER}], instructions=prompt)
+    session = {"instructions": prompt, "delegation": delegation, "input": [{"role": "user", "content": page}]}
+    with serving(engine := cascade({"one": [call("weather", city="Oslo")]})) as server:
+        async with calling(server, **session) as client:
+            await client.say(ONE)
+            await give(client, (await client.until("response.output_item.done")).event["item"], page)
+            await client.sdk.response.create()
+            await client.until_said("Result")
+    last = engine.chat.requests[-1]
+    assert contents(last.messages)[:2] == [prompt.strip(), prompt] and results(last)[0].startswith("More. ")
+
+
 async def test_an_update_changes_only_what_it_names_and_a_typed_item_is_answered():
     with serving(engine := cascade({"hello": ["Hi."]})) as server:
         async with calling(server, delegation=responses(max_output_tokens=50)) as client:

@@ -93,7 +93,7 @@ async def test_a_streamed_say_and_an_update_cross_the_socket(server):
         ({"voice": {"base64": "AAAA"}}, "invalid_voice", "Cannot decode"),
         ({"text_temperature": float("nan")}, "invalid_option", "from 0 to 100"),
         ({"promt": "x"}, "invalid_option", "Did you mean 'prompt'"),
-        ({"prompt": "x" * 20_001}, "invalid_option", "at most 20000"),
+        ({"prompt": "x" * 100_001}, "invalid_option", "at most 100000"),
         ({"prompt": "\ud800"}, "invalid_option", "must be text"),
     ],
 )

@@ -141,14 +141,14 @@ async def test_long_clips_keep_no_other_caller_from_joining_and_stop_when_their_
         await eventually(lambda: not making and not server.server.gateway.connections)
 
 
-async def test_the_longest_prompt_fits_in_the_url_of_the_chat_route_and_a_longer_one_is_told_why():
+async def test_a_long_prompt_fits_in_the_url_of_the_chat_route_and_a_longer_one_is_told_why():
     model, prompt = ScriptedModel(), "😀" * MAX_TEXT_CHARS
     with serving(model) as server:
         async with connect(f"{server.url}/api/chat?text_prompt={quote(prompt)}", max_queue=None) as socket:
             assert await socket.recv() == b"\0"
         assert model.streams[0].options.prompt == prompt
-        async with connect(f"{server.url}/api/chat?text_prompt={quote(prompt)}x") as socket:
-            assert b"at most 20000 characters" in await socket.recv()
+        async with connect(f"{server.url}/api/chat?text_prompt={'x' * 100_001}") as socket:
+            assert b"at most 100000 characters" in await socket.recv()
         for query, cause in ((f"text_prompt={'x' * 2**18}", b"256 KiB"), ("a&" * 600, b"512 fields")):
             with pytest.raises(InvalidStatus) as refusal:
                 await connect(f"{server.url}/api/chat?{query}")
@@ -172,4 +172,5 @@ async def test_an_item_in_many_parts_is_no_longer_than_one_in_a_single_part():
     with serving(ScriptedModel()) as server:
         async with connect(f"{server.url}/v1/realtime") as socket:
             await socket.send(wire.message("conversation.item.create", item=item))
-            assert "at most 20000 characters" in (await next_of(socket, "error"))["error"]["message"]
+            (part,) = (await next_of(socket, "conversation.item.done"))["item"]["content"]
+            assert len(part["text"]) <= MAX_TEXT_CHARS and "left out" in part["text"]

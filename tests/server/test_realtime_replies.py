@@ -8,6 +8,7 @@ import pytest
 from openai import AsyncOpenAI
 
 from duplex import DuplexError
+from duplex_server.protocols.realtime.protocol import AFTER_SILENCE
 from tests.agent.test_answering import ONE, contents
 from tests.agent.test_tools import with_chat
 from tests.server.test_realtime import Client, calling
@@ -154,6 +155,60 @@ async def test_transcription_settings_reach_the_transcriber_and_its_failure_is_t
         await client.append(TURN)
         failed = await client.until("conversation.item.input_audio_transcription.failed")
     assert (session.audio.input.transcription.model, failed.error.message) == ("tones", "es ('Elm Street', 'Okafor')")
+
+
+@pytest.mark.parametrize(("languages", "used"), [(["es"], "es"), (["es", "en"], "auto")])
+async def test_one_of_languages_is_used_and_several_are_detected(languages, used):
+    async with chatting({}) as client:
+
+        async def hear(pcm, options, *arguments, **keywords):
+            raise DuplexError("helper_failed", options.language)
+
+        client.backends.hear = hear
+        session = await client.update(audio={"input": {"transcription": {"languages": languages}}})
+        await client.append(TURN)
+        assert (await client.until("conversation.item.input_audio_transcription.failed")).error.message == used
+    assert session.audio.input.transcription.languages == (None if used == "auto" else languages)
+
+
+async def test_a_silence_as_long_as_the_idle_timeout_gets_a_response():
+    async def set_timeout(ms):
+        detection = {"type": "server_vad", "idle_timeout_ms": ms}
+        return (await client.update(audio={"input": {"turn_detection": detection}})).audio.input.turn_detection
+
+    async with chatting({}) as client:
+        await client.append(silence(1))
+        assert (await set_timeout(400)).idle_timeout_ms == 400
+        timeout = await client.until("input_audio_buffer.timeout_triggered")
+        assert (timeout.audio_start_ms, timeout.audio_end_ms) == (600, 1000)
+        assert (await client.until("input_audio_buffer.committed")).item_id == timeout.item_id
+        assert (await client.until("response.done")).response.status == "completed"
+        assert client.joined("output_audio") and AFTER_SILENCE in contents(client.chat.requests[0].messages)[-1]
+        assert (await set_timeout(None)).idle_timeout_ms is None
+
+
+async def test_long_instructions_messages_and_outputs_get_no_error():
+    prompt, page = "Be kind. " * 10_000, f"The top. {'More. ' * 100_000}The end."
+    async with chatting({"one": [call("weather", city="Oslo")]}) as client:
+        assert (await client.update(instructions=prompt, tools=[WEATHER])).instructions == prompt
+        await client.sdk.conversation.item.create(item=typed(page))
+        await client.append(TURN)
+        (made,) = (await client.until("response.done")).response.output
+        output = {"type": "function_call_output", "call_id": made.call_id, "output": page}
+        await client.sdk.conversation.item.create(item=output)
+        kept = (await client.until("conversation.item.done")).item.output
+        await client.sdk.response.create(response={"output_modalities": ["text"]})
+        assert (await client.until("response.done")).response.status == "completed"
+    assert kept.startswith("The top.") and "left out" in kept and len(kept) <= 20_000
+    last = client.chat.requests[-1]
+    assert contents(last.messages)[0] == prompt and results(last)[0].endswith("The end.")
+
+
+async def test_a_repeated_item_id_has_the_code_that_livekit_forgives():
+    async with chatting({}) as client:
+        for _ in range(2):
+            await client.sdk.conversation.item.create(item=typed("Hello.", id="mine"))
+        assert (await client.until("error")).error.code == "item_create_duplicate_item_id"
 
 
 async def test_with_no_transcriber_none_is_claimed():

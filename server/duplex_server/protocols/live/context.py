@@ -11,7 +11,7 @@ from typing import Any
 from duplex.backends.llm.base import DEFAULT_PROMPT
 from duplex.commands import AddMessage, Update
 from duplex.errors import DuplexError
-from duplex.options import MAX_TEXT_CHARS
+from duplex.options.session import MAX_PROMPT_CHARS
 from duplex_server.protocols.base import Actions
 from duplex_server.protocols.live.messages import Config, Message, text_of
 
@@ -21,16 +21,27 @@ ROLES = {"user": "user", "assistant": "assistant"}  # the rest are notes
 
 # Frameworks ask for a greeting with commentary such as "Introduce yourself to the user", which must not be read out.
 _DIRECTION = re.compile(
-    r"\b(the (user|caller)(?! (name|id|account|manual|guide)\b)|introduce yourself)\b"
-    r"|^\W*(please |now |briefly |immediately )*(greet|say|ask|tell (?!me|us)|(start|begin|open) (by|with|the conv))\b"
-    r"|^\s*[{\[]",
+    r"\b(the (user|caller)(?! (name|id|account|manual|guide)\b)|introduce yourself)\b|^\s*[{\[]", re.IGNORECASE
+)
+# An order may be for the agent, as in "Say hello", or for the caller, as in "Please say your date of birth".
+_ORDER = re.compile(
+    r"\W*(please,? |now,? |briefly |immediately )*(greet|say|ask|tell|(start|begin|open) (by|with|the conv\w+))\b",
+    re.IGNORECASE,
+)
+_FOR_THE_CALLER = re.compile(
+    r"\W*(please,? |now,? )*("
+    r"(ask|tell) (me|us|your|away)\b"
+    r"|(start|begin) (by (telling|giving) (me|us)|with your)\b"
+    r"|say (your|yes|no|(that|it) again|the (name|number|word|last|first|day|date)s?|or (press|enter|type))\b"
+    r"|say (?!that\b|:)(\S+ ){1,3}(to (confirm|continue|cancel|speak|talk|hear)|or press|at any time|(if|when) you)\b"
+    r")",
     re.IGNORECASE,
 )
 
 
 def is_direction(commentary: str) -> bool:
     """Whether it tells the agent what to say, or is raw data, as opposed to being words for the caller."""
-    return bool(_DIRECTION.search(commentary))
+    return bool(_DIRECTION.search(commentary) or (_ORDER.match(commentary) and not _FOR_THE_CALLER.match(commentary)))
 
 
 def prompt_is_locked() -> DuplexError:
@@ -77,8 +88,8 @@ class Context:
 
     def _set_prompt(self, instructions: str, notes: str) -> Actions:
         prompt = _prompt(instructions, notes)
-        if len(prompt or "") > MAX_TEXT_CHARS:
-            raise DuplexError("prompt_too_long", f"All the instructions together may have {MAX_TEXT_CHARS} characters.")
+        if len(prompt or "") > MAX_PROMPT_CHARS:
+            raise DuplexError("prompt_too_long", f"The instructions may have {MAX_PROMPT_CHARS} characters in all.")
         if "prompt" not in (yield Update({"prompt": prompt})).options:
             raise prompt_is_locked()
         self._instructions, self._notes = instructions, notes

@@ -14,7 +14,7 @@ import msgspec
 from duplex.commands import Barrier, CallerCommand, ResponseSettings, ToolResult
 from duplex.errors import DuplexError
 from duplex.events import ClientEvent, ResponseDone, TextEvent, ToolCall, ToolEvent, TurnEvent
-from duplex.options import MAX_TEXT_CHARS, SessionOptions
+from duplex.options import SessionOptions
 from duplex.tools import Tool, as_tools
 from duplex_server.protocols.live.messages import Backend
 from duplex_server.protocols.live.outgoing import Outgoing
@@ -181,7 +181,7 @@ class ResponsesDelegations(Delegations):
     def add_output(self, call_id: str | None, output: str) -> None:
         if call_id is None or call_id not in self._calls or call_id in self._outputs:
             raise DuplexError("invalid_tool_call_id", "No function call with that call_id is waiting for its output.")
-        self._outputs[call_id] = ToolResult(call_id, output[:MAX_TEXT_CHARS])
+        self._outputs[call_id] = ToolResult(call_id, output)
 
     def resume(self) -> list[CallerCommand]:
         """For `response.create`. Nothing, unless the chat model is waiting for outputs."""

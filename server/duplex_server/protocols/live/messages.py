@@ -5,11 +5,20 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from duplex.tools import MAX_RESULT_CHARS, MAX_TOOLS
-from duplex_server.protocols.realtime.messages import Content, CustomVoice, Function, Id, Text
+from duplex_server.protocols.realtime.messages import (
+    WHOLE_CHARACTERS,
+    Content,
+    CustomVoice,
+    Function,
+    Id,
+    LongText,
+    Prompt,
+    shortened,
+)
 
 Parts = Annotated[list[Content], Meta(max_length=16)]
 # The protocol's limit is 500 tokens of a tokenizer that we do not have.
-Appended = Annotated[str, Meta(max_length=MAX_RESULT_CHARS, pattern="^[^\ud800-\udfff]*$")]
+Appended = Annotated[str, Meta(max_length=MAX_RESULT_CHARS, pattern=WHOLE_CHARACTERS)]
 
 
 class Settings(Struct, forbid_unknown_fields=True):
@@ -35,7 +44,7 @@ class Message(Struct):
 
     type: Literal["message", "function_call_output"] | None = None
     role: Literal["developer", "system", "user", "assistant"] | None = None
-    content: Text | Parts = ""
+    content: LongText | Parts = ""
     call_id: Id | None = None
     output: str | Parts = ""
 
@@ -43,7 +52,7 @@ class Message(Struct):
 class Backend(Settings):
     """What `responses` delegation asks of its text model. In an update, None keeps the current value."""
 
-    instructions: Text | None = None
+    instructions: Prompt | None = None
     tools: Annotated[list[Function], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | Function | None = None
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -83,13 +92,15 @@ class Changes(Settings):
 
 class Config(Changes, kw_only=True):
     model: Id
-    instructions: Text | None = None
+    instructions: Prompt | None = None
     audio: Audio | None = None
     input: Annotated[list[Message], Meta(max_length=128)] | None = None
     speech_eagerness: Literal["low", "medium", "high"] | None = None
     client: Client | None = None
     store: bool | None = None
     safety_identifier: Id | None = None
+    wake_policy: dict[str, Any] | None = None
+    idle_timeout_s: int | None = None
 
 
 class Update(Struct, tag="session.update"):
@@ -147,4 +158,4 @@ EVENTS = {
 
 
 def text_of(content: str | list[Content]) -> str:
-    return content if isinstance(content, str) else " ".join(part.text for part in content)
+    return shortened(content if isinstance(content, str) else " ".join(part.text for part in content))

@@ -112,6 +112,8 @@ class LiveProtocol(Protocol):
             "audio.format": self.has_track and config.audio and config.audio.format,
             "client": config.client and not self.has_track,
             "safety_identifier": config.safety_identifier,
+            "wake_policy": config.wake_policy,
+            "idle_timeout_s": config.idle_timeout_s,
             "input's developer messages" if self.caller.trusted else "input, except the user's": not (
                 yield from self._context.begin()
             ),

@@ -8,7 +8,6 @@ from typing import Any
 from duplex.commands import AddMessage, AddToolCall, HistoryEdit, ToolResult
 from duplex.errors import DuplexError
 from duplex.events import ErrorEvent, ResponseDone
-from duplex.options import MAX_TEXT_CHARS
 from duplex.streaming.codec import Codec
 from duplex_server.protocols.realtime import messages
 from duplex_server.protocols.realtime.session import Json
@@ -57,14 +56,13 @@ class Item:
         item_id = new.id or new_id("item")
         match new:
             case messages.Message(role, content):
-                text = " ".join(part.text for part in content)
-                if len(text) > MAX_TEXT_CHARS:
-                    raise DuplexError("invalid_value", f"A message holds at most {MAX_TEXT_CHARS} characters.")
+                text = messages.shortened(" ".join(part.text for part in content))
                 return cls.message(role, [{"type": TEXT_TYPES[role], "text": text}], id=item_id, text=text)
             case messages.FunctionCall(name, arguments, call_id):
                 fields = {"type": "function_call", "name": name, "arguments": arguments, "call_id": call_id or item_id}
                 return cls(fields, item_id, text=arguments)
             case messages.FunctionOutput(call_id, output):
+                output = messages.shortened(output)
                 return cls({"type": "function_call_output", "call_id": call_id, "output": output}, item_id, text=output)
 
     def json(self) -> Json:

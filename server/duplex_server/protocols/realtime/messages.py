@@ -4,9 +4,23 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from duplex.options import MAX_TEXT_CHARS
+from duplex.options.session import MAX_PROMPT_CHARS
+
+WHOLE_CHARACTERS = "^[^\ud800-\udfff]*$"
+LEFT_OUT = " [the middle is left out] "
+
 Id = Annotated[str, Meta(max_length=512)]
-Text = Annotated[str, Meta(max_length=20_000, pattern="^[^\ud800-\udfff]*$")]
+Text = Annotated[str, Meta(max_length=MAX_TEXT_CHARS, pattern=WHOLE_CHARACTERS)]
+Prompt = Annotated[str, Meta(max_length=MAX_PROMPT_CHARS, pattern=WHOLE_CHARACTERS)]
+LongText = Annotated[str, Meta(pattern=WHOLE_CHARACTERS)]  # for `shortened`
 MaxTokens = Annotated[int, Meta(ge=1)] | Literal["inf"]
+
+
+def shortened(text: str) -> str:
+    """A page that a tool fetched, or a whole history in one message. Refusing it would end some clients' calls."""
+    kept = (MAX_TEXT_CHARS - len(LEFT_OUT)) // 2
+    return text if len(text) <= MAX_TEXT_CHARS else text[:kept] + LEFT_OUT + text[-kept:]
 
 
 class Format(Struct):
@@ -20,10 +34,12 @@ class TurnDetection(Struct):
     eagerness: Literal["low", "medium", "high", "auto"] | None = None
     create_response: bool | None = None
     interrupt_response: bool | None = None
+    idle_timeout_ms: int | UnsetType | None = UNSET
 
 
 class Transcription(Struct):
     language: Id | None = None
+    languages: list[Id] | None = None
     prompt: Text | None = None
     keywords: list[Id] | None = None
 
@@ -59,7 +75,7 @@ class Function(Struct):
 class ReplySettings(Struct):
     """What a session and a single response can both set."""
 
-    instructions: Text | None = None
+    instructions: Prompt | None = None
     output_modalities: list[Literal["audio", "text"]] | None = None
     audio: Audio | None = None
     tools: list[Function] | None = None
@@ -73,7 +89,7 @@ class SessionChanges(ReplySettings):
 
 
 class Content(Struct):
-    text: Text  # audio goes through the input buffer
+    text: LongText  # audio goes through the input buffer
 
 
 class Message(Struct, tag="message"):
@@ -91,7 +107,7 @@ class FunctionCall(Struct, tag="function_call"):
 
 class FunctionOutput(Struct, tag="function_call_output"):
     call_id: Id
-    output: Text
+    output: LongText
     id: Id | None = None
 
 

@@ -9,7 +9,8 @@ from msgspec import UNSET
 
 from duplex import DuplexError
 from duplex.commands import Barrier, CancelResponse, Clear, CommitOnly, CreateResponse, Played, Respond, Update
-from duplex.events import ClientEvent
+from duplex.events import ClientEvent, TurnEvent
+from duplex.frames import Pcm
 from duplex.options import check_session_options
 from duplex.runtime.mailbox import new_call_id
 from duplex.streaming import wire
@@ -32,6 +33,7 @@ BETA = DuplexError(
     "This server speaks the current Realtime protocol, and a beta client will not recognise its audio events. "
     "Upgrade the client: in the openai package, use client.realtime and not client.beta.realtime.",
 )
+AFTER_SILENCE = "The user has said nothing for a while. In a few words, prompt them to go on."
 NOT_ALLOWED = DuplexError("not_allowed", "The server's agent decides when to speak.")
 
 log = logging.getLogger("duplex")
@@ -65,8 +67,9 @@ class RealtimeProtocol(Protocol):
         self._settings, self._metadata = [{"model": query.get("model")}, granted, offered], metadata
         self._is_beta, self._route, self._joins_call = is_beta, route, route == PATH and "call_id" in query
         self._input = codec_for(sessions.PCM_TYPE)
+        self._input_ms = 0.0
         self._warned_of_tools = False
-        self._unasked = False  # the response in progress is one that we began after a commit
+        self._unasked = False  # the response in progress is one that we began, after a commit or a silence
 
     @property
     def id(self) -> str:
@@ -143,6 +146,23 @@ class RealtimeProtocol(Protocol):
         self._out.take(event)
         if was_responding and not self._out.response:
             self._unasked = False
+        if isinstance(event, TurnEvent) and event.kind == "user_idle":
+            self._break_silence()
+
+    def hear(self, pcm: Pcm) -> Pcm:
+        self._input_ms += len(pcm) * 1000 / self.call.options.input_rate
+        return pcm
+
+    def _break_silence(self) -> None:
+        """Not for the `idle_ms` of a server's agent, nor while the client is running a function."""
+        out, timeout_ms = self._out, sessions.idle_timeout_ms(self._out.session)
+        last = next(reversed(out.items.values()), None)
+        if not timeout_ms or out.response or (last and last.fields["type"] == "function_call"):
+            return
+        out.timed_out(max(0, round(self._input_ms) - timeout_ms), round(self._input_ms))
+        self._unasked = True
+        settings = dataclasses.replace(sessions.response_settings(out.session), instructions=AFTER_SILENCE)
+        self.commands.append(CreateResponse(settings) if self.call.setup.has_chat_model else Respond())
 
     def cut_off(self, reached: list[Played]) -> None:
         if self._out.playing:
@@ -164,6 +184,8 @@ class RealtimeProtocol(Protocol):
         if secret := self._changes[1].audio:
             sessions.keep_formats(session, secret)
         settings, options = sessions.response_settings(session), sessions.session_options(session, self.gateway.info)
+        if sessions.idle_timeout_ms(out.session):
+            options.setdefault("idle_ms", None)
         yield Update(options)
         refused = {name for name, value in options.items() if not sessions.is_in_force(name, value, self.call.options)}
         allowed = yield settings
@@ -288,7 +310,7 @@ class RealtimeProtocol(Protocol):
     def _create(self, item: Item, previous: str | None) -> Actions:
         items = self._out.items
         if item.id in items:
-            raise invalid("An item's id must be one that no other item has.")
+            raise DuplexError("item_create_duplicate_item_id", "An item's id must be one that no other item has.")
         if previous not in (None, "root", *items):
             raise DuplexError("item_create_invalid_previous_item_id", "There is no item with that previous_item_id.")
         calls = [each.fields["call_id"] for each in items.values() if each.fields["type"] == "function_call"]

@@ -23,6 +23,7 @@ from duplex_server.protocols.realtime.messages import (
     Function,
     ReplySettings,
     SessionChanges,
+    Transcription,
     TurnDetection,
 )
 from duplex_server.protocols.voices import voice_for
@@ -83,9 +84,13 @@ def _update_input(audio: Json, changes: AudioInput, transcriber: str | None) -> 
     if (detection := changes.turn_detection) is not UNSET:
         audio["turn_detection"] = detection and _detection(audio["turn_detection"], detection)
     if (wanted := changes.transcription) is not UNSET:
-        audio["transcription"] = (
-            {"model": transcriber, **msgspec.structs.asdict(wanted)} if wanted and transcriber else None
-        )
+        audio["transcription"] = _transcription(wanted, transcriber) if wanted and transcriber else None
+
+
+def _transcription(given: Transcription, transcriber: str) -> Json:
+    """The transcriber is told one language, or else picks from all that it knows."""
+    only = given.languages if len(given.languages or ()) == 1 and not given.language else None
+    return {"model": transcriber, **msgspec.structs.asdict(given), "languages": only}
 
 
 def _update_output(audio: Json, changes: AudioOutput) -> None:
@@ -106,7 +111,14 @@ def _format(given: Format) -> Json:
 def _detection(current: Json | None, given: TurnDetection) -> Json:
     kind = given.type or (current or SERVER_VAD)["type"]
     base = current if current and current["type"] == kind else SERVER_VAD if kind == "server_vad" else SEMANTIC_VAD
-    return {key: value if getattr(given, key) is None else getattr(given, key) for key, value in base.items()}
+    changes = {key: value for key in base if (value := getattr(given, key)) not in (None, UNSET)}
+    if kind == "server_vad" and given.idle_timeout_ms is not UNSET:  # null turns it off
+        changes["idle_timeout_ms"] = given.idle_timeout_ms
+    return base | changes
+
+
+def idle_timeout_ms(session: Json) -> int | None:
+    return (session["audio"]["input"]["turn_detection"] or {}).get("idle_timeout_ms")
 
 
 def session_options(session: Json, model: ModelInfo) -> dict[str, Any]:
@@ -117,7 +129,7 @@ def session_options(session: Json, model: ModelInfo) -> dict[str, Any]:
     options |= {"auto_respond": detection["create_response"] if detection else False, "speed": output.get("speed")}
     if transcription:
         options |= {
-            "language": transcription["language"] or "auto",
+            "language": transcription["language"] or (transcription["languages"] or ["auto"])[0],
             "vocabulary": [term.strip() for term in terms if term.strip()],
         }
     if detection:
@@ -126,6 +138,7 @@ def session_options(session: Json, model: ModelInfo) -> dict[str, Any]:
         )
         options |= {"silence_ms": silence_ms, "barge_in": detection["interrupt_response"]}
         options["endpointing"] = "semantic" if detection["type"] == "semantic_vad" else "vad"
+    options["idle_ms"] = idle_timeout_ms(session)
     return {**check_session_options(options), "voice": voice_for(model, output.get("voice"))}
 
 
@@ -162,10 +175,11 @@ def take_back(session: Json, refused: set[str], before: Json, options: SessionOp
         now.pop(field, None)
         now |= {field: earlier[field]} if field in earlier else {}
     if detection := audio["input"]["turn_detection"]:
-        in_force = {"interrupt_response": options.barge_in, "create_response": options.auto_respond}
+        in_force: Json = {"interrupt_response": options.barge_in, "create_response": options.auto_respond}
+        in_force |= {"idle_timeout_ms": idle_timeout_ms(before)} if "idle_ms" in refused else {}
         audio["input"]["turn_detection"] = detection | in_force
     if transcription := audio["input"]["transcription"]:
-        transcription |= {"language": None} if "language" in refused else {}
+        transcription |= {"language": None, "languages": None} if "language" in refused else {}
         transcription |= {"prompt": None, "keywords": None} if "vocabulary" in refused else {}
 
 

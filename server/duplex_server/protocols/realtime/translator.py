@@ -122,6 +122,13 @@ class Translator:
             if self.wants_transcripts and not self.session["audio"]["input"]["transcription"]:
                 self._fail_transcription(item, "This server has no transcriber.")
 
+    def timed_out(self, start_ms: int, end_ms: int) -> None:
+        """The protocol commits the silence as a turn of the user's."""
+        item = Item.message("user", [{"type": "input_audio", "transcript": ""}], audio_ms=end_ms - start_ms)
+        self.send("input_audio_buffer.timeout_triggered", audio_start_ms=start_ms, audio_end_ms=end_ms, item_id=item.id)
+        self.send("input_audio_buffer.committed", previous_item_id=(previous := self.add(item)), item_id=item.id)
+        self.announce(item, previous)
+
     def _transcribed(self, event: TranscriptEvent) -> None:
         failure, self._transcription_failure = self._transcription_failure, None
         item = next((item for item in self.items.values() if item.turn_id == event.turn_id), None)
