@@ -20,12 +20,15 @@ spec:  # the autoscaler sets `replicas`
       containers:
         - name: duplex
           image: duplex
+          terminationMessagePolicy: FallbackToLogsOnError
           ports:
             - {name: http, containerPort: 8998}
           envFrom:
             - secretRef: {name: duplex}
           env:
             - {name: DUPLEX_MODEL, value: nvidia/personaplex-7b-v1}
+            - {name: DUPLEX_DEVICE, value: cuda}  # so a pod that cannot use its GPU stops, and says why
+            - {name: DUPLEX_FRONTENDS, value: "3"}  # the CPUs below, less the core's. A pod sees all of its node's
             - {name: DUPLEX_GRACE_S, value: "31536000"}
           resources:
             # Parked calls take up to half of the memory that is free within the limit, so all of it is requested.

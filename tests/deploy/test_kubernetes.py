@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import re
 import shutil
 
@@ -10,7 +11,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from duplex import DuplexSession
-from tests.support.cli import ROOT, served
+from tests.support.carrier import TOKEN, Carrier
+from tests.support.cli import ROOT, duplex, served
 from tests.support.conversation import until
 from tests.support.kubernetes import control_plane
 from tests.support.server import eventually
@@ -50,6 +52,61 @@ def test_a_pod_asks_for_what_was_meant_and_keeps_its_models(cluster):
     assert cluster.get("pvc", claim)["spec"]["accessModes"] == ["ReadWriteMany"]
 
 
+def with_components(folder, *names):
+    file = shutil.copytree(DEPLOY, folder / "deploy") / "kustomization.yaml"
+    file.write_text(file.read_text().replace("components: []", f"components: [{', '.join(names)}]"))
+    return file.parent
+
+
+def accepted(cluster, folder):
+    """The objects as the API server would store them, by kind and name."""
+    flags = "--validate=strict", "--dry-run=server", "--output=json"
+    items = json.loads(cluster.kubectl("apply", "--kustomize", folder, *flags))["items"]
+    return {(each["kind"], each["metadata"]["name"]): each for each in items}
+
+
+def variables(spec, **secret):
+    def value(each):
+        return each["value"] if "value" in each else secret[each["valueFrom"]["secretKeyRef"]["key"]]
+
+    return {each["name"]: value(each) for each in spec["containers"][0]["env"]}
+
+
+def test_a_pod_that_cannot_use_its_gpu_stops_and_says_why(cluster):
+    spec = next(iter(cluster.wait_for(lambda: workers(cluster)).values()))["spec"]
+    result = duplex("serve", "--port=0", **variables(spec), CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE=1)
+    assert result.returncode == 1 and "finds no GPU" in result.stderr and "Traceback" not in result.stderr
+
+
+async def test_a_worker_with_the_phone_and_agent_components_takes_a_call(cluster, tmp_path):
+    folder = with_components(tmp_path, "phone", "agent")
+    (ingress := folder / "phone/ingress.yaml").write_text(ingress.read_text().replace("voice.example", "mine.example"))
+    objects = accepted(cluster, folder)
+    spec, ingress = objects["Deployment", "duplex-worker"]["spec"]["template"]["spec"], objects["Ingress", "duplex"]
+    assert ingress["spec"]["tls"][0]["hosts"] == [ingress["spec"]["rules"][0]["host"]] == ["mine.example.com"]
+
+    # What the kubelet would mount, under a folder that stands for the container's root.
+    (volume,) = [each for each in spec["volumes"] if "configMap" in each]
+    (mount,) = [each["mountPath"] for each in spec["containers"][0]["volumeMounts"] if each["name"] == volume["name"]]
+    (mounted := tmp_path / mount[1:]).mkdir()
+    for name, text in objects["ConfigMap", volume["configMap"]["name"]]["data"].items():
+        (mounted / name).write_text(text)
+    environment = variables(spec, DUPLEX_TWILIO_AUTH_TOKEN=TOKEN) | {"DUPLEX_API_KEY": "key"}
+    environment["DUPLEX_AGENT"] = f"{tmp_path}{environment['DUPLEX_AGENT']}"
+
+    with served("--detector=energy", "--device=cpu", **environment) as worker:
+        async with Carrier(worker.http, public_url="https://mine.example.com") as phone:
+            await eventually(lambda: phone.heard)
+        async with DuplexSession.connect(worker.url, api_key="key") as session:
+            assert (await session.reply()).text == "How can I help?"
+
+
+def test_the_webrtc_component_gives_a_worker_its_nodes_network(cluster, tmp_path):
+    objects = accepted(cluster, with_components(tmp_path, "phone", "agent", "webrtc"))
+    spec = objects["Deployment", "duplex-worker"]["spec"]["template"]["spec"]
+    assert spec["hostNetwork"] and "DUPLEX_ICE_SERVER" in [each["name"] for each in spec["containers"][0]["env"]]
+
+
 def run_pods(cluster):
     """What a scheduler and a kubelet would report. Nothing connects to the addresses, which are for documentation."""
     for number, (name, pod) in enumerate(workers(cluster).items(), 1):
@@ -72,10 +129,10 @@ async def test_the_autoscaler_follows_a_real_workers_metric_and_lets_calls_finis
         return [pod for pod in workers(cluster).values() if "deletionTimestamp" in pod["metadata"]]
 
     first = cluster.wait_for(lambda: len(found := workers(cluster)) == 2 and found)
-    environment = {each["name"]: each["value"] for each in next(iter(first.values()))["spec"]["containers"][0]["env"]}
+    environment = variables(next(iter(first.values()))["spec"])
     cluster.kubectl("create", "--filename=-", body={"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node"}})
     run_pods(cluster)
-    with served("--detector=energy", "--max-sessions=4", **environment) as worker:
+    with served("--detector=energy", "--max-sessions=4", "--device=cpu", "--frontends=1", **environment) as worker:
         cluster.serve_metrics(measured)
         async with DuplexSession.connect(worker.url, mode="turn") as last:
             async with contextlib.AsyncExitStack() as others:
