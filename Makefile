@@ -1,9 +1,17 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+TORCH_INDEX ?= $(shell sh deploy/torch-index.sh)
 BIN := .venv/bin
 OPENAI_SDK := @openai/agents-realtime@0.20.0
+NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 
-.PHONY: openai-sdk run test test-browser test-models test-slow test-frameworks parrot gpu-check lint
+.PHONY: openai-sdk run test test-browser test-models test-slow test-frameworks test-lowest parrot gpu-check lint
+
+# An environment whose Python is too old, or is gone, is made afresh.
+ifeq ($(shell $(BIN)/python $(NEW_ENOUGH) 2>/dev/null && echo yes),)
+.PHONY: .venv/.torch
+AFRESH := --clear
+endif
 
 run: .venv/.run
 	$(BIN)/duplex serve $(ARGS)
@@ -24,6 +32,9 @@ test-slow: .venv/.all
 
 test-frameworks: .venv/.all
 	$(BIN)/pytest -m frameworks tests/frameworks $(ARGS)
+
+test-lowest: .venv/.dev
+	$(BIN)/python .ci/lowest.py $(ARGS)
 
 # ARGS is a checkout of the Free Spoken Digit Dataset.
 parrot: .venv/.all
@@ -46,8 +57,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 .venv/.torch:
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install '$(TORCH)'
+	@$(PYTHON) $(NEW_ENOUGH) || { echo "Duplex needs Python 3.11 or later, and $(PYTHON) is not. \
+	Name one, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv $(AFRESH) .venv
+	$(BIN)/pip install $(addprefix --index-url ,$(TORCH_INDEX)) '$(TORCH)'
 	touch $@
 
 .venv/.run: .venv/.torch pyproject.toml
