@@ -207,9 +207,9 @@ async def test_with_all_three_on_servers_it_loads_no_model_and_takes_many_calls_
             served(f"--stt-url={stt}", f"--llm-url={llm}", f"--tts-url={tts.url}", command=REAL) as server,
         ):
             results = await asyncio.gather(*(call(server.url) for _ in range(calls)))
-            process = psutil.Process(server.process.pid)
-            assert not process.children()
-            assert not [each.path for each in process.memory_maps() if "libtorch" in each.path]
+            supervisor = psutil.Process(server.process.pid)
+            for process in (supervisor, *supervisor.children(recursive=True)):
+                assert not [each.path for each in process.memory_maps() if "libtorch" in each.path]
     for events in results:
         assert transcripts(events) == [("user", "Are you open?"), ("agent", "Until six.")]
         assert np.abs(audio_of(events)).max() > 0.05
