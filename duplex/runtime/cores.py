@@ -163,7 +163,7 @@ class RemoteCores(ModelFront):
         link, *rest = links
         self._link_of[opening.call_id], self._opening[opening.call_id] = link, (opening, rest)
         link.opened += 1
-        link.unseen.append(_wanted(opening))
+        link.unseen.append(_wanted(opening)._replace(realtime=opening.options.realtime))
         self._write(link, [pack_request(opening)])
 
     def _connect(self, link: Link) -> None:

@@ -32,6 +32,7 @@ class Wanted(NamedTuple):
     always_speaking: bool  # `duplex` mode
     window_s: float | None = None
     persona_frames: int = USUAL_PERSONA
+    realtime: bool = True
 
     def window(self, capacity: Capacity) -> int:
         return window_pages(context_within(capacity.context, self.persona_frames, self.window_s))
@@ -70,16 +71,13 @@ class Census(NamedTuple):
         return cls(group(duplex), group(turn), group(live_duplex), group(live_turn), replying)
 
     def plus(self, count: int, wanted: Wanted, capacity: Capacity) -> "Census":
-        """With so many more real-time calls."""
-        window = wanted.window(capacity)
+        window, live = wanted.window(capacity), count * wanted.realtime
         if wanted.always_speaking:
-            return self._replace(
-                duplex=self.duplex.plus(count, window), live_duplex=self.live_duplex.plus(count, window)
-            )
-        pages = min(
-            window, max(usual_pages(capacity.window, capacity.may_drop), self.turn.mean_pages)
-        )  # it will be like the others
-        return self._replace(turn=self.turn.plus(count, pages), live_turn=self.live_turn.plus(count, pages))
+            duplex = self.duplex.plus(count, window)
+            return self._replace(duplex=duplex, live_duplex=self.live_duplex.plus(live, window))
+        like_the_others = max(usual_pages(capacity.window, capacity.may_drop), self.turn.mean_pages)
+        pages = min(window, like_the_others)
+        return self._replace(turn=self.turn.plus(count, pages), live_turn=self.live_turn.plus(live, pages))
 
     @property
     def listening(self) -> float:

@@ -13,7 +13,7 @@ from duplex.check.steering import try_steering
 from duplex.frames import AUDIBLE, FRAME_SAMPLES, level
 from duplex.models.personaplex.budget import GB, Footprint, Formats
 from duplex.models.personaplex.stepper import Stepper
-from duplex.models.personaplex.stream import PersonaPlexStream
+from duplex.models.personaplex.stream import fill_rows
 from duplex.prefill.columns import CODES, PAD, SILENCE, TEXT
 from duplex.runtime.vad import load_detector
 from duplex.scheduler.costs import Cost, Costs, Piggyback
@@ -127,19 +127,17 @@ def test_with_its_callers_words_in_another_calls_steps(replies):
     """As on a GPU. The clock is virtual, so that live calls do not depend on this machine's speed."""
     model, piggybacked = load("parrot"), []
     model.runner.add_piggybacks(rooms := [Piggyback(16)])
-    model.costs, start = (
-        Costs(*(Cost(1e-4, 1e-6) for _ in range(4)), piggybacks=tuple(rooms)),
-        model.start_piggybacked_step,
-    )
+    no_time_between_steps = Cost(1.0)
+    model.costs = Costs(Cost(1e-4, 1e-6), prefill=no_time_between_steps, piggybacks=tuple(rooms))
+    start = model.start_piggybacked_step
     model.start_piggybacked_step = lambda *work: piggybacked.extend(span.count for span in work[3]) or start(*work)
     rig = Rig(model, load_detector("silero"))
     duplex = rig.connect(mode="duplex", seed=0).send(asked("925"), at=0.1)
     rig.run(0.15)
     turn = rig.connect(mode="turn", prompt="backwards", voice="ljspeech", seed=0).send(asked("41"), at=0.26)
     rig.finish(duplex.end(), turn.end())
-    assert [replies(each.events) for each in (duplex, turn)] == [[words("925")], [words("14")]] and sum(
-        piggybacked
-    ) > 30
+    assert [replies(each.events) for each in (duplex, turn)] == [[words("925")], [words("14")]]
+    assert sum(piggybacked) > 30
 
 
 @pytest.mark.parametrize("option", ["cache_bits", "weight_bits"])
@@ -158,14 +156,12 @@ async def test_it_says_a_given_text(engine, replies, mode, text):
 
 async def test_a_last_word_that_comes_after_a_pause_is_said(engine, replies, monkeypatch):
     """The model never takes a word by itself, so each is forced as late as can be."""
-    fill = PersonaPlexStream.fill
 
-    def slowly(stream, inputs, i, row):
-        fill(stream, inputs, i, row)
-        if inputs.forced[i, TEXT] < 0:
-            inputs.forced[i, TEXT] = PAD
+    def slowly(inputs, rows):
+        fill_rows(inputs, rows)
+        inputs.forced[inputs.forced[:, TEXT] < 0, TEXT] = PAD
 
-    monkeypatch.setattr(PersonaPlexStream, "fill", slowly)
+    monkeypatch.setattr("duplex.models.personaplex.model.fill_rows", slowly)
     for voice in ("john", "ljspeech"):
         session = engine.session(mode="turn", voice=voice, greeting="four one five", **OFFLINE)
         assert replies(await converse(session, silence(1))) == ["four one five"]
@@ -184,13 +180,11 @@ async def test_a_word_outside_its_vocabulary_is_a_failure(engine, mode, text, sa
 
 @pytest.mark.parametrize(("greeting", "lost"), [("Goodbye.", "Goodbye."), (True, "hello")])
 async def test_words_that_make_no_sound_are_a_failure(engine, monkeypatch, greeting, lost):
-    fill = PersonaPlexStream.fill
+    def muted(inputs, rows):
+        fill_rows(inputs, rows)
+        inputs.forced[:, 1 : 1 + CODES] = SILENCE
 
-    def muted(stream, inputs, i, row):
-        fill(stream, inputs, i, row)
-        inputs.forced[i, 1 : 1 + CODES] = SILENCE
-
-    monkeypatch.setattr(PersonaPlexStream, "fill", muted)
+    monkeypatch.setattr("duplex.models.personaplex.model.fill_rows", muted)
     events = await converse(engine.session(mode="turn", greeting=greeting, **OFFLINE), silence(1))
     [error] = of_type(events, "error")
     assert error.code == "speech_failed" and f"no sound for {lost!r}" in error.message

@@ -76,11 +76,13 @@ async def test_through_two_front_ends_and_two_cores_with_calls_parked_prefilled_
                 assert await exchange(session) == answer
                 parked += metric(server, "parked_calls")
             assert parked and metric(server, "cache_drops_total")
+            front_ends = [session._link._ready["worker"] for session in calls]
             await calls[0].update(auto_respond=False)
             await calls[0].send_text("die")
             after = await asyncio.gather(*map(exchange, calls), return_exceptions=True)
-    kept = [(said, answer) for said, answer in zip(after, wanted, strict=True) if not isinstance(said, DuplexError)]
-    assert len(kept) == 3 and all(said == answer for said, answer in kept)
+    assert len(set(front_ends)) == 2
+    for front_end, said, answer in zip(front_ends, after, wanted, strict=True):
+        assert isinstance(said, DuplexError) if front_end == front_ends[0] else said == answer
 
 
 def is_over(text, pcm, digits):

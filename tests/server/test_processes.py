@@ -13,6 +13,10 @@ import pytest
 
 from duplex import DuplexError, DuplexSession, Engine
 from duplex.options import engine_options
+from duplex.runtime.cores import Link
+from duplex.scheduler.admission import Load, Wanted
+from duplex.scheduler.costs import Cost, Costs
+from duplex.scheduler.job import Capacity
 from duplex_server.cluster import layout
 from tests.support.audio import joined, silence, tone
 from tests.support.carrier import PUBLIC_URL, TOKEN, Carrier
@@ -223,3 +227,11 @@ def test_without_linux_it_is_one_process(monkeypatch):
     assert not layout.wants_several("cascade", engine_options({}))
     with pytest.raises(DuplexError, match="need Linux"):
         layout.wants_several("cascade", engine_options({"frontends": 2}))
+
+
+@pytest.mark.parametrize("realtime", [True, False])
+def test_a_call_that_a_slow_core_has_not_counted_yet_takes_its_time_only_if_it_is_live(tmp_path, realtime):
+    link = Link(tmp_path)
+    link.load = Load(Capacity(8, 3000, 10_000, 0), Costs(Cost(0.06)))
+    link.unseen = [Wanted(always_speaking=True, realtime=realtime)]
+    assert bool(link.room(Wanted(always_speaking=True)).refusal) == realtime

@@ -103,7 +103,7 @@ class FrontEnd(Server):
         super().__init__(engine, settings, siblings=siblings)
         self.config.app = self._forwarding = Forwarding(self.config.app, self.gateway)  # type: ignore[arg-type]
         self._orders, self._taken, self._drained = orders, 0, False
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._adopting: set[asyncio.Task[None]] = set()
 
     async def run_with(self, engine: Engine) -> None:
         async with engine:
@@ -138,7 +138,7 @@ class FrontEnd(Server):
     async def _beat(self, supervisor: Path) -> None:
         gateway = self.gateway
         while True:
-            busy = max(gateway.connections, len(self.server_state.connections))
+            busy = max(gateway.connections, len(self.server_state.connections)) + len(self._adopting)
             beat = gateway.name, own_status(gateway), busy, self._taken, self._drained, gateway.info
             with contextlib.suppress(DuplexError):
                 gateway.siblings.roomiest, gateway.runtime.shared_health = await ask(supervisor, "beat", *beat)
@@ -154,8 +154,8 @@ class FrontEnd(Server):
         for descriptor in descriptors:  # there is none if this process has too many files open
             os.set_inheritable(descriptor, False)
             task = asyncio.create_task(self._adopt(socket.socket(fileno=descriptor)))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            self._adopting.add(task)
+            task.add_done_callback(self._adopting.discard)
 
     async def _adopt(self, connection: socket.socket) -> None:
         config, loop = self.config, asyncio.get_running_loop()
