@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -240,7 +241,7 @@ class CallHandle(Link):
             await chat.prepare()  # a call whose logic is all in the app never loads it
         if options.tools and not (chat and chat.supports_tools):
             why = "This call's chat model cannot use them" if chat else "This call began without one"
-            message = f"Tools need a chat model that supports them, as through llm_url. {why}."
+            message = f"Tools need a chat model that supports them, such as the default one. {why}."
             raise DuplexError("tools_unsupported", message)
         await build_schemas(options.tools)
         if self.setup.transcribed and backends.transcriber:
@@ -258,7 +259,16 @@ class CallHandle(Link):
 
         if options.prompt and not (info := self._runtime.info).takes_prompt:
             self.tell(WarningEvent(code="prompt_ignored", message=f"{info.name} takes no prompt."))
-        return await in_thread(lambda: self._runtime.model.prepare(options.prompt, options.voice), abandoned)
+        prompt = options.prompt
+        while True:
+            try:
+                return await in_thread(functools.partial(self._runtime.model.prepare, prompt, options.voice), abandoned)
+            except DuplexError as error:
+                # A chat model that writes the answers has the whole prompt. The voice takes only its manner from it.
+                only_speaks = self.setup.has_chat_model and options.mode == "turn"
+                if not (error.code == "prompt_too_long" and only_speaks and prompt):
+                    raise
+                prompt = prompt[: len(prompt) // 2]
 
     # Audio
 

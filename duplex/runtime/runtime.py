@@ -101,7 +101,9 @@ class Runtime:
         if chat and (self.tools.tools or self.options.llm_url):
             await chat.prepare()
         if self.tools.tools and not (chat and chat.supports_tools):
-            raise DuplexError("tools_unsupported", "mcp needs a chat model that supports tools, as through llm_url.")
+            raise DuplexError(
+                "tools_unsupported", "mcp needs a chat model that supports tools, such as the default one."
+            )
 
     async def _finish_tools(self) -> None:
         """A tool that has started finishes, or times out, even if its call has ended."""

@@ -16,6 +16,7 @@ from duplex.backends.tts.clauses import next_clause
 from duplex.backends.tts.stream import SpeakerStream
 from duplex.options import SessionOptions
 from tests.support.audio import joined, silence
+from tests.support.checkpoints import load
 from tests.support.conversation import converse, loaded, of_type, until
 from tests.support.hearing import NOISE, ONE, THREE, TWO, ToneTranscriber
 from tests.support.scripted import ScriptedModel
@@ -268,3 +269,17 @@ async def test_interrupt_does_not_wait_for_a_transcriber_that_is_backed_up(monke
             await eventually(lambda: session._link._mailbox.agent_events.full)
             await session.interrupt()
             await asyncio.wait_for(until(session, "interrupted"), 10)
+
+
+async def test_a_prompt_that_the_speech_model_cannot_hold_is_refused_only_if_that_model_must_answer_from_it():
+    prompt, asked = "word " * 3000, []
+
+    async def answer(messages):
+        asked.append(messages[0]["content"])
+        yield "Hello."
+
+    async with loaded(load("seeded:tiny"), ToneTranscriber, answerer=answer) as engine:
+        await converse(engine.session(prompt=prompt, greeting=True, max_turn_ms=400, realtime=False), silence(0.2))
+        with pytest.raises(DuplexError, match="Shorten the prompt"):
+            await converse(engine.session(prompt=prompt, mode="duplex", realtime=False), silence(0.2))
+    assert asked == [prompt]
