@@ -1,35 +1,29 @@
-"""A folder of text or Markdown, searched by meaning."""
+"""A folder of text or Markdown, searched by meaning. benchmarks/knowledge.py compares this with other ways."""
 
+import itertools
 import logging
 import os
-import stat
 import threading
-from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from duplex.agent.passages import split
-from duplex.backends.embedder import Embedder, Vectors
+from duplex.agent.documents import Listing, left_out, list_folder, read_folder
+from duplex.agent.passages import NESTING, Passage
+from duplex.backends.embedder import Embedder, Vectors, unit
 from duplex.errors import DuplexError
-from duplex.system.textfile import read_text
 
-SUFFIXES = (".md", ".markdown", ".mdx", ".txt", ".text")
-MAX_MIB, MAX_ENTRIES, MAX_PASSAGES = 4, 5000, 20_000  # in one folder
-MAX_FOLDERS = 16
+__all__ = ["Knowledge", "Libraries", "Passage"]
+
 MAX_FOUND = 3
-MAX_QUESTION = 500  # characters, from its end
-MIN_SIMILARITY = 0.35
-
-Listing = dict[str, tuple[int, ...]]  # for each file, its size, and whatever else an edit changes
+MAX_QUESTION = 500  # characters, from the end of a turn
+MAX_KEPT = 150_000  # vectors and file names in all of an engine's folders: about 230 MB
+# These are cosines. Something among many sentences is like any turn, so a sentence must match better than a passage.
+MIN_SCORE, SENTENCE_PENALTY = 0.35, 0.15
+REPEAT_PENALTY = 0.1  # for each better passage under the same heading, so that one long answer does not take all places
+MIN_SENTENCE_WORDS = 4  # "Yes, we do." would match a caller's "yes"
 
 log = logging.getLogger("duplex")
-
-
-class Passage(NamedTuple):
-    source: str  # the file's path within the folder
-    text: str  # its first line is the heading
 
 
 class Knowledge:
@@ -37,14 +31,38 @@ class Knowledge:
 
     def __init__(self, passages: list[Passage], embedder: Embedder, earlier: "Knowledge | None" = None) -> None:
         """Whatever `earlier` has embedded is not embedded again."""
-        known = dict(zip(earlier._passages, earlier._vectors, strict=True)) if earlier else {}
-        self._passages, self._embedder = passages, embedder
-        self._vectors: Vectors = np.stack([known[p] if p in known else embedder.embed(p.text) for p in passages])
+        self.passages, self._embedder = passages, embedder
+        known = (
+            dict(zip(earlier.passages, np.split(earlier.vectors, earlier._starts[1:]), strict=True)) if earlier else {}
+        )
+        rows = [known[passage] if passage in known else self._embed(passage) for passage in passages]
+        self.vectors: Vectors = np.concatenate(rows)
+        self._starts: list[int] = [0, *itertools.accumulate(map(len, rows[:-1]))]
+        self._penalties = np.full(len(self.vectors), SENTENCE_PENALTY, np.float32)
+        self._penalties[self._starts] = 0
+        self._sections = np.array([hash((passage.source, passage.heading)) for passage in passages])
 
     def search(self, question: str) -> list[Passage]:
         """The best passages first, and none if none is relevant. It blocks for a few milliseconds."""
-        scores = np.einsum("pc,c->p", self._vectors, self._embedder.embed(question[-MAX_QUESTION:]))  # `@` has threads
-        return [self._passages[at] for at in np.argsort(-scores)[:MAX_FOUND] if scores[at] >= MIN_SIMILARITY]
+        if not any(map(str.isalnum, question := question[-MAX_QUESTION:])):
+            return []
+        cosines = np.einsum("vc,c->v", self.vectors, self._embedder.embed(question))  # `@` would take every core
+        scores = np.maximum.reduceat(cosines - self._penalties, self._starts)
+        scores[scores < MIN_SCORE] = -np.inf
+        found: list[Passage] = []
+        while len(found) < MAX_FOUND and scores[best := scores.argmax()] > -np.inf:
+            found.append(self.passages[best])
+            scores[self._sections == self._sections[best]] -= REPEAT_PENALTY
+            scores[best] = -np.inf
+        return found
+
+    def _embed(self, passage: Passage) -> Vectors:
+        """The whole, half of which is its own heading, and then each sentence, for one fact among unrelated ones."""
+        embed = self._embedder.embed
+        whole = unit(embed(passage.text) + embed(passage.heading.rpartition(NESTING)[2]))
+        return np.stack(
+            [whole, *(embed(each) for each in passage.sentences if len(each.split()) >= MIN_SENTENCE_WORDS)]
+        )
 
 
 class Libraries:
@@ -58,8 +76,10 @@ class Libraries:
 
     def open(self, folder: str) -> Knowledge:
         """Blocks while it indexes whatever has changed since the folder was last opened."""
+        if not folder or "\0" in folder:  # an empty name would mean the whole working directory
+            raise DuplexError("invalid_file", f"Knowledge needs the name of a folder, not {folder!r}.")
         root = Path(os.path.realpath(os.path.expanduser(folder)))
-        listing = _list(root)
+        listing = list_folder(root)
         indexed, knowledge = self._recall(root)
         if knowledge and indexed == listing:
             return knowledge
@@ -67,14 +87,21 @@ class Libraries:
             indexed, knowledge = self._recall(root)  # another call may have done it meanwhile
             if knowledge and indexed == listing:
                 return knowledge
-            passages = _read(root, listing)
+            passages = read_folder(root, listing)
             self._embedder = self._embedder or Embedder()
             knowledge = Knowledge(passages, self._embedder, knowledge)
-            with self._lock:
-                self._indexed[root] = listing, knowledge
-                if len(self._indexed) > MAX_FOLDERS:
-                    del self._indexed[next(iter(self._indexed))]
+            if others := [name for name in left_out(listing) if name not in indexed]:
+                log.warning("Knowledge leaves out %d empty or non-text files in %s: %s", len(others), root, others[:10])
+            self._keep(root, listing, knowledge)
             return knowledge
+
+    def _keep(self, root: Path, listing: Listing, knowledge: Knowledge) -> None:
+        with self._lock:
+            self._indexed[root] = listing, knowledge
+            sizes = {each: len(files) + len(known.vectors) for each, (files, known) in self._indexed.items()}
+            for oldest in [each for each in sizes if each != root]:
+                if sum(sizes.values()) > MAX_KEPT:
+                    del self._indexed[oldest], sizes[oldest]
 
     def _recall(self, root: Path) -> tuple[Listing, Knowledge | None]:
         with self._lock:
@@ -82,46 +109,3 @@ class Libraries:
                 return {}, None
             self._indexed[root] = self._indexed.pop(root)
             return self._indexed[root]
-
-
-def _list(root: Path) -> Listing:
-    try:
-        return {
-            path.relative_to(root).as_posix(): (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
-            for path, status in _walk(root)
-        }
-    except OSError as error:
-        raise DuplexError("invalid_file", f"Cannot read {error.filename} for knowledge: {error.strerror}.") from None
-
-
-def _walk(root: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    """Links are followed, as a Kubernetes volume is made of them, but no folder is entered twice."""
-    folders, entered, entries = [root], {root}, 0
-    for folder in folders:
-        paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-        if (entries := entries + len(paths)) > MAX_ENTRIES:
-            raise DuplexError("invalid_file", f"{root} has over {MAX_ENTRIES} files, which is too many for knowledge.")
-        for path in paths:
-            status = path.stat()
-            if stat.S_ISREG(status.st_mode):
-                yield path, status
-            elif stat.S_ISDIR(status.st_mode) and path.resolve() not in entered:
-                entered.add(path.resolve())
-                folders.append(path)
-
-
-def _read(root: Path, listing: Listing) -> list[Passage]:
-    sizes = {name: size for name, (size, *_) in listing.items() if size and name.lower().endswith(SUFFIXES)}
-    if others := [name for name in listing if name not in sizes]:
-        log.warning("Knowledge leaves out %d empty or non-text files in %s: %s", len(others), root, others[:10])
-    if sum(sizes.values()) > MAX_MIB << 20:
-        raise DuplexError("invalid_file", f"{root} has over {MAX_MIB} MiB of text, which is too much for knowledge.")
-    passages: dict[str, Passage] = {}  # by text, so that copies do not crowd out the rest
-    for name in sizes:
-        for heading, body in split(read_text(root / name, MAX_MIB), Path(name).stem):
-            passages.setdefault(text := f"{heading}\n{body}", Passage(name, text))
-            if len(passages) > MAX_PASSAGES:
-                raise DuplexError("invalid_file", f"{root} makes over {MAX_PASSAGES} passages, which is too many.")
-    if not passages:
-        raise DuplexError("invalid_file", f"{root} has no text in a .md or .txt file, so it holds no knowledge.")
-    return list(passages.values())

@@ -40,7 +40,8 @@ class Embedder:
 
     def embed(self, text: str) -> Vectors:
         """A vector of length 1."""
-        return pool(self.states(self.tokenizer.encode(text).ids))
+        text = text.encode(errors="ignore").decode()  # the tokenizer refuses half of a surrogate pair
+        return unit(self.states(self.tokenizer.encode(text).ids).mean(0))
 
     def states(self, ids: list[int]) -> Vectors:
         """[tokens, channels]. One text at a time, since the 8-bit model's scales would depend on the whole batch."""
@@ -49,9 +50,8 @@ class Embedder:
         return np.asarray(self._session.run(None, inputs)[0][0])
 
 
-def pool(states: Vectors) -> Vectors:
-    mean = states.mean(0)
-    return np.asarray(mean / np.linalg.norm(mean))
+def unit(vector: Vectors) -> Vectors:
+    return np.asarray(vector / np.linalg.norm(vector))
 
 
 def _download(name: str) -> Path:
