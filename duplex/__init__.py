@@ -14,7 +14,7 @@ from duplex.events import (
     TurnEvent,
     WarningEvent,
 )
-from duplex.session import DuplexSession
+from duplex.session import DuplexSession, Said
 from duplex.streaming.twilio import sign_twilio_stream
 from duplex.tools import ToolError, tool
 
@@ -28,6 +28,7 @@ __all__ = [
     "Engine",
     "ErrorEvent",
     "Event",
+    "Said",
     "TextEvent",
     "TimingEvent",
     "ToolError",

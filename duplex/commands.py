@@ -2,11 +2,17 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from duplex.errors import DuplexError
+from duplex.frames import SAMPLE_RATE
 from duplex.options import MAX_TEXT_CHARS, SessionOptions, is_text
 from duplex.tools import Tool
+
+MAX_SOUND_S = 300
+MAX_SOUND_BYTES = 2 * SAMPLE_RATE * MAX_SOUND_S
+MAX_DIGITS = 64
+ANSWER_WITHIN_S = 8.0
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,60 @@ class Say:
 
 
 @dataclass(frozen=True)
+class Announce:
+    """A `Say` that has a turn of its own. Like `Play` and `Ask`, it gets one `Finished` with its id."""
+
+    id: str
+    text: str
+    interruptible: bool = True
+    loop: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if not is_text(self.text) or not self.text.strip():
+            raise DuplexError("invalid_argument", f"There must be from 1 to {MAX_TEXT_CHARS} characters to say.")
+
+
+@dataclass(frozen=True)
+class Play:
+    id: str
+    sound: bytes = field(repr=False)  # 16-bit samples at the model's rate
+    interruptible: bool = True
+    loop: bool = False  # until the agent has something else to say
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.sound) <= MAX_SOUND_BYTES or len(self.sound) % 2:
+            raise DuplexError("invalid_audio", f"A sound has whole samples, and lasts up to {MAX_SOUND_S} s.")
+
+
+@dataclass(frozen=True)
+class Ask:
+    id: str
+    text: str
+    digits: int = 0
+    yes_or_no: bool = False
+    timeout_s: float = ANSWER_WITHIN_S  # of silence, after which it is asked again
+
+    def __post_init__(self) -> None:
+        if not is_text(self.text, MAX_TEXT_CHARS // 2) or not self.text.strip():
+            raise DuplexError("invalid_argument", f"A question has from 1 to {MAX_TEXT_CHARS // 2} characters.")
+        if type(self.digits) is not int or not 0 <= self.digits <= MAX_DIGITS:
+            raise DuplexError("invalid_argument", f"digits must be a whole number from 1 to {MAX_DIGITS}.")
+        if type(self.timeout_s) not in (int, float) or not 0.1 <= self.timeout_s <= 600:
+            raise DuplexError("invalid_argument", "timeout_s must be from 0.1 to 600.")
+
+
+@dataclass(frozen=True)
+class Withdraw:
+    """Stop the cue or the question that has this id."""
+
+    id: str
+
+
+Cue = Announce | Play
+Request = Cue | Ask
+
+
+@dataclass(frozen=True)
 class Played:
     turn_id: float
     ms: float
@@ -105,7 +165,7 @@ class EndPrivate:
 
 
 UserCommand = Commit | Clear | SendText | Played | AwaitReply | ToolResult | End
-WireCommand = UserCommand | Respond | Interrupt | Say | Update | BeginPrivate | EndPrivate
+WireCommand = UserCommand | Respond | Interrupt | Say | Request | Withdraw | Update | BeginPrivate | EndPrivate
 
 # What the server's other protocols can ask as well.
 
@@ -227,6 +287,24 @@ class ToolsRunning:
 
 
 @dataclass(frozen=True)
+class BeginQuestion:
+    """Until its `EndQuestion`, the user's turns are the app's to deal with."""
+
+
+@dataclass(frozen=True)
+class AwaitAnswer:
+    """Send `NoAnswer` with this id once nobody has spoken, or pressed a key, for so long."""
+
+    id: str
+    ms: int
+
+
+@dataclass(frozen=True)
+class EndQuestion:
+    pass
+
+
+@dataclass(frozen=True)
 class PrivateWords:
     """The answer's next text is private, and so its whole turn is."""
 
@@ -271,8 +349,10 @@ class Lap:
     stage: str
     last: bool = False
     at: float = field(default_factory=time.monotonic)
+    letters_before: int = 0  # that the reply says ahead of these words, as in a filler
 
 
 Verdict = EndingVerdict | OverlapVerdict
+Questioning = BeginQuestion | AwaitAnswer | EndQuestion
 News = Playing | HeardLanguage | ToolsRunning | PrivateWords | Anticipate | Lap
-Command = CallerCommand | News | Configure | AnswerText | SayAtPause | Verdict
+Command = CallerCommand | News | Configure | AnswerText | SayAtPause | Verdict | Questioning

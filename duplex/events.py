@@ -5,12 +5,13 @@ from typing import Any, Literal, NamedTuple
 
 from duplex.commands import Barrier, HistoryEdit, ResponseSettings, SendText
 from duplex.frames import Pcm
+from duplex.options import SessionOptions
 
 TurnKind = Literal[
     "user_started", "user_ended", "agent_started", "agent_ended", "interrupted", "backchannel", "user_idle"
 ]
 Role = Literal["user", "agent"]
-STAGES = ("endpointing", "queue", "transcription", "app", "chat", "tools", "voice", "total")  # of a reply's delay
+STAGES = ("endpointing", "queue", "transcription", "floor", "app", "knowledge", "chat", "tools", "voice", "total")
 
 
 class FrameTrace(NamedTuple):
@@ -62,6 +63,7 @@ class TranscriptEvent:
     turn_id: int
     final: bool
     type: Literal["transcript"] = field(default="transcript", init=False)
+    private: bool = False  # the turn touched a `private` block
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +116,10 @@ class ToolEvent:
 
 @dataclass(frozen=True, kw_only=True)
 class TimingEvent:
-    """Where the time before a reply's first sound went. The stages are in order, in ms, and add up to the total."""
+    """Where the time before a reply's first sound went. The stages are in order, in ms, and add up to the total.
+
+    If that sound only covered a tool, a second one for the same turn comes with the answer, and replaces it.
+    """
 
     turn_id: int
     total_ms: float
@@ -152,6 +157,24 @@ class SayCancelled:
 
     id: int
     type: Literal["say_cancelled"] = field(default="say_cancelled", init=False)
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A request is over. `text` is what was heard of a cue, or the answer to a question."""
+
+    id: str
+    text: str | None
+    interrupted: bool = False  # not all of the cue was heard
+    turn_id: int = 0  # the cue's, if it made a sound
+    error: str | None = None  # why the request was refused
+    code: str = "invalid_argument"
+    type: Literal["finished"] = field(default="finished", init=False)
+
+
+@dataclass(frozen=True)
+class NoAnswer:
+    id: str  # of the `AwaitAnswer`
 
 
 @dataclass(frozen=True)
@@ -219,7 +242,7 @@ class UserFrame:
 class UserPaused:
     """The user's turn may be about to end."""
 
-    prompt: str | None
+    options: SessionOptions
     reply_follows: bool  # if it does end
 
 
@@ -242,7 +265,7 @@ class ClassifyOverlap:
 @dataclass(frozen=True)
 class ReplyWanted:
     reply: int
-    prompt: str | None
+    options: SessionOptions  # as they stand at this point of the conversation
     requested: bool  # by the app, as opposed to following from the user's turn
     settings: ResponseSettings | None = None  # its own
 
@@ -252,10 +275,12 @@ class ReplyCancelled:
     """Any answer in progress is out of date."""
 
 
-WireEvent = Event | SayCancelled | ToolCall
+WireEvent = Event | SayCancelled | Finished | ToolCall
 ClientEvent = WireEvent | Barrier | ToolStarted | ResponseText | ResponseDone
 DetectorEvent = TurnEvent | TranscriptEvent | UserFrame | ClassifyPause | ClassifyOverlap
-AgentEvent = DetectorEvent | UserPaused | ReplyWanted | ReplyCancelled | HistoryEdit | SendText | Privacy
+ReplyEvent = UserPaused | ReplyWanted | ReplyCancelled
+QuestionEvent = DtmfEvent | Finished | NoAnswer
+AgentEvent = DetectorEvent | ReplyEvent | QuestionEvent | HistoryEdit | SendText | Privacy
 
 
 def public_fields(event: WireEvent) -> dict[str, Any]:

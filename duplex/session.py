@@ -4,19 +4,27 @@ import asyncio
 import contextlib
 import dataclasses
 import numbers
+import os
 from collections.abc import AsyncIterable, AsyncIterator
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from duplex.commands import (
+    ANSWER_WITHIN_S,
+    MAX_SOUND_S,
+    Announce,
+    Ask,
     AwaitReply,
     BeginPrivate,
     Clear,
     Commit,
+    Cue,
     End,
     EndPrivate,
     Interrupt,
+    Play,
     Played,
     Respond,
     Say,
@@ -26,10 +34,14 @@ from duplex.commands import (
 )
 from duplex.errors import DuplexError
 from duplex.events import AudioEvent, ErrorEvent, Event, TranscriptEvent, TurnEvent, WarningEvent
-from duplex.frames import Pcm
+from duplex.frames import SAMPLE_RATE, Pcm
 from duplex.options import check_session_options, check_update
-from duplex.streaming.link import Link
-from duplex.streaming.pcm import as_mono
+from duplex.options.rules import integer
+from duplex.streaming.dialogue_log import DialogueLog
+from duplex.streaming.files import AudioFile
+from duplex.streaming.link import Link, new_request_id
+from duplex.streaming.pcm import as_mono, to_int16
+from duplex.streaming.resample import Resampler
 from duplex.tools import build_schemas
 
 REPLY_FAILED = ("transcription_failed", "answer_failed")  # the turn that follows is only the apology
@@ -43,6 +55,23 @@ class Reply:
     pcm: Pcm = dataclasses.field(repr=False)
     turn_id: int
     events: list[Event] = dataclasses.field(repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Said:
+    """What the caller heard. It is `interrupted` if that was not all, for whatever reason."""
+
+    text: str
+    interrupted: bool
+
+
+def _read_sound(sound: Any, rate: int) -> bytes:
+    if isinstance(sound, str | os.PathLike | bytes):
+        return to_int16(AudioFile(sound if isinstance(sound, bytes) else Path(sound).expanduser()).read(MAX_SOUND_S))
+    if not integer(8000, 192_000).accepts(rate):
+        raise DuplexError("invalid_argument", "rate must be a whole number from 8000 to 192000.")
+    resampler, pcm = Resampler(rate, SAMPLE_RATE), np.nan_to_num(as_mono(sound), posinf=0, neginf=0)
+    return to_int16(np.concatenate([resampler.push(pcm), resampler.flush()]))
 
 
 def _ends_reply(event: Event) -> bool:
@@ -63,6 +92,8 @@ class DuplexSession:
         self._says = 0  # streamed ones
         self._replies_read = 0
         self._sending, self._saying = asyncio.Lock(), asyncio.Lock()
+        self._log = DialogueLog(link.options.history)
+        link.outbox.observers.append(self._log.take)
 
     @classmethod
     def connect(cls, url: str, *, api_key: str | None = None, **options: Any) -> Self:
@@ -75,6 +106,11 @@ class DuplexSession:
     def id(self) -> str:
         """The call's name in the server's log. A remote session has it once it is open."""
         return self._link.id
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The conversation so far as chat messages, without private turns. The option `history` takes the same."""
+        return self._log.messages
 
     async def __aenter__(self) -> Self:
         if self._entered:
@@ -153,17 +189,61 @@ class DuplexSession:
         self._link.outbox.cancel_say(self._says)  # the engine knows nothing of one that has no words yet
         await self._if_running(Interrupt())
 
-    async def say(self, text: str | AsyncIterable[str], when: Literal["now", "pause"] = "now") -> None:
+    async def say(
+        self,
+        text: str | AsyncIterable[str],
+        when: Literal["now", "pause"] = "now",
+        *,
+        interruptible: bool = True,
+        wait: bool = False,
+    ) -> Said | None:
         """Have the agent say `text`, whole or as it is produced. An interruption stops the reading of a stream.
 
-        With `when="pause"`, the text waits until nobody is speaking.
+        With `when="pause"`, the text waits until nobody is speaking. So does text that you `wait` for, or that is not
+        `interruptible`, and it then has a turn of its own.
         """
+        blank = Say("", final=False, when=when)
+        if wait or not interruptible:
+            whole = "".join([piece async for piece in text]) if isinstance(text, AsyncIterable) else text
+            return await self._cue(Announce(new_request_id(), whole, bool(interruptible)), wait)
         async with self._saying:
             self._require_input()
-            if not isinstance(text, AsyncIterable):
-                return await self._link.command(Say(text, when=when))
-            self._says += 1
-            await self._stream(text, Say("", final=False, id=self._says, when=when))
+            if isinstance(text, AsyncIterable):
+                self._says += 1
+                await self._stream(text, dataclasses.replace(blank, id=self._says))
+            else:
+                await self._link.command(Say(text, when=when))
+        return None
+
+    async def play(
+        self, sound: Any, *, rate: int = SAMPLE_RATE, loop: bool = False, interruptible: bool = True, wait: bool = False
+    ) -> Said | None:
+        """Play an audio file, or samples at `rate`, at the next pause. A loop lasts until the agent next speaks."""
+        self._require_input()
+        samples = await asyncio.to_thread(_read_sound, sound, rate)
+        return await self._cue(Play(new_request_id(), samples, bool(interruptible), bool(loop)), wait)
+
+    async def _cue(self, cue: Cue, wait: bool) -> Said | None:
+        self._require_input()
+        if not wait:
+            await self._link.command(cue)
+            return None
+        finished = await self._link.request(cue)
+        return Said(finished.text or "", finished.interrupted)
+
+    async def ask(self, question: str, *, digits: int = 0, timeout_s: float = ANSWER_WITHIN_S) -> str | None:
+        """The caller's answer, to which the model does not reply. With `digits`, that many, spoken or keyed.
+
+        It asks again after `timeout_s` of silence or a wrong count, and gives None after three tries or a hang-up.
+        """
+        self._require_input()
+        return (await self._link.request(Ask(new_request_id(), question, digits, timeout_s=timeout_s))).text
+
+    async def confirm(self, question: str, *, timeout_s: float = ANSWER_WITHIN_S) -> bool:
+        """True only if the caller heard the whole question, and said yes."""
+        self._require_input()
+        answer = await self._link.request(Ask(new_request_id(), question, yes_or_no=True, timeout_s=timeout_s))
+        return answer.text == "yes"
 
     async def _stream(self, pieces: AsyncIterable[str], blank: Say) -> None:
         outbox = self._link.outbox
@@ -192,7 +272,7 @@ class DuplexSession:
         await self._if_running(Played(*plain))
 
     async def update(self, **options: Any) -> None:
-        """Change the prompt or the turn settings; the voice too, until the agent has spoken. None means the default."""
+        """Change the prompt, the tools, the voice or the turn settings, all at once. None means the default."""
         self._require_input()
         changes = check_update(options)
         await build_schemas(changes.get("tools", ()))

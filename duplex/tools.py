@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import enum
 import functools
 import inspect
 import json
 import re
+import string
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, TypeVar, overload
+from typing import Annotated, Any, Protocol, TypeVar, overload
 
 from duplex.errors import DuplexError
 from duplex.system.failures import log_failure
@@ -22,12 +24,24 @@ MAX_RESULT_CHARS = 4000  # more would push the conversation out of the history
 MAX_GROWTH = 8  # times its own size, by which writing its references out may enlarge a schema
 SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "propertyNames", "anyOf", "oneOf", "allOf", "not")
 FAILED = "It failed. It may still have taken effect."
+DECLINED = "The user did not say yes, so it was not done."
+TICK_S = 0.25
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class ToolError(Exception):
     """Raise it in a tool to tell the model what went wrong. No other exception's text reaches the model."""
+
+
+class Caller(Protocol):
+    """The person on the call, as a running tool needs them."""
+
+    @property
+    def is_occupied(self) -> bool:
+        """They are listening to a cue, or answering a question. A tool's clock stands still meanwhile."""
+
+    async def agrees(self, question: str, tool: "Tool") -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,7 @@ class Tool:
     private: bool = False  # only the model sees its arguments and its result
     invoke: Callable[[dict[str, Any]], Awaitable[Any]] | None = None  # None for a tool that the client runs
     ends_reply: bool = False  # the reply does not wait for the client's result: the client asks for another
+    confirm: str | None = None  # a question with its arguments in braces. It runs only after a yes
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w.-]{1,128}", self.name, re.ASCII):
@@ -49,6 +64,13 @@ class Tool:
         if not isinstance(self.timeout_s, int | float) or not 0 < self.timeout_s <= MAX_TIMEOUT_S:
             raise _invalid(f"The tool {self.name}'s timeout_s must be above 0 and at most {MAX_TIMEOUT_S}.")
         _check_size(self.name, [self.description, self.filler, self.schema if isinstance(self.schema, dict) else None])
+        if self.confirm is not None:
+            _check_question(self.name, self.confirm, self.schema.names if isinstance(self.schema, Signature) else [])
+
+    @property
+    def opening_filler(self) -> str | None:
+        """What covers its start. If it asks first, its filler comes after the yes."""
+        return self.filler if self.confirm is None else ""
 
     @functools.cached_property
     def parameters(self) -> dict[str, Any]:
@@ -65,16 +87,32 @@ class Tool:
     def timed_out(self) -> str:
         return f"No result came within {self.timeout_s:g} s. It may still have taken effect."
 
-    async def run(self, arguments: dict[str, Any]) -> tuple[str | None, str | None]:
+    async def run(self, arguments: dict[str, Any], caller: Caller | None = None) -> tuple[str | None, str | None]:
         """The result and the error, one of which is None. It does not wait for a tool that ignores its cancellation."""
+        if refusal := await self._refusal(arguments, caller):
+            return None, refusal
         task = asyncio.create_task(self._outcome(arguments))
         try:
-            await asyncio.wait([task], timeout=self.timeout_s)
+            await wait_for_tool(task, self.timeout_s, lambda: bool(caller and caller.is_occupied))
         finally:
             task.cancel()
         if not task.done():
             return None, self.timed_out
         return (None, "It was cancelled. It may still have taken effect.") if task.cancelled() else task.result()
+
+    async def _refusal(self, arguments: dict[str, Any], caller: Caller | None) -> str | None:
+        """The question has the arguments as the function will get them: converted, and with its defaults."""
+        if self.confirm is None:
+            return None
+        assert isinstance(self.schema, Signature)
+        try:
+            question = self.confirm.format_map({k: _spoken(v) for k, v in self.schema.validate(arguments).items()})
+        except ToolError as error:
+            return _clipped(str(error))
+        except Exception:
+            log_failure("The question of the tool %s failed", self.name)
+            return "It could not be confirmed, so it was not run."
+        return None if caller and await caller.agrees(question, self) else DECLINED
 
     async def _outcome(self, arguments: dict[str, Any]) -> tuple[str | None, str | None]:
         assert self.invoke
@@ -86,6 +124,33 @@ class Tool:
         except (Exception, SystemExit):
             log_failure("The tool %s failed", self.name)
             return None, FAILED
+
+
+async def wait_for_tool(result: asyncio.Future[Any], timeout_s: float, is_excused: Callable[[], bool]) -> None:
+    clock = asyncio.get_running_loop().time
+    while timeout_s > 0 and not result.done():
+        began = clock()
+        await asyncio.wait([result], timeout=min(TICK_S, timeout_s))
+        if not is_excused():
+            timeout_s -= clock() - began
+
+
+def _check_question(name: str, question: Any, parameters: list[str]) -> None:
+    try:
+        fields = [
+            re.split(r"[.[]", each)[0] for _, each, _, _ in string.Formatter().parse(question) if each is not None
+        ]
+    except (TypeError, ValueError):
+        fields = [""]
+    if not set(fields) <= set(parameters) or not question.strip():
+        known = ", ".join(f"{{{each}}}" for each in parameters) or "nothing"
+        raise _invalid(f"The tool {name}'s confirm must be a question, which may have {known} in braces.")
+
+
+def _spoken(value: Any) -> Any:
+    if isinstance(value, list | tuple | set):
+        return ", ".join(str(_spoken(each)) for each in value)
+    return value.value if isinstance(value, enum.Enum) else value
 
 
 def being_cancelled() -> bool:
@@ -112,18 +177,28 @@ def _to_json(value: Any) -> str:
 @overload
 def tool(function: F, /) -> F: ...
 @overload
-def tool(*, filler: str | None = None, timeout_s: float = TIMEOUT_S, private: bool = False) -> Callable[[F], F]: ...
 def tool(
-    function: F | None = None, /, *, filler: str | None = None, timeout_s: float = TIMEOUT_S, private: bool = False
+    *, filler: str | None = None, timeout_s: float = TIMEOUT_S, private: bool = False, confirm: str | None = None
+) -> Callable[[F], F]: ...
+def tool(
+    function: F | None = None,
+    /,
+    *,
+    filler: str | None = None,
+    timeout_s: float = TIMEOUT_S,
+    private: bool = False,
+    confirm: str | None = None,
 ) -> Any:
     """Give a tool its settings. A plain typed function with a docstring is a tool without this.
 
     The agent says `filler` while the tool runs. After `timeout_s` the model is told that no result came.
-    Only the model sees a `private` tool's arguments and result.
+    Only the model sees a `private` tool's arguments and result. With `confirm`, a question that has the arguments in
+    braces, it runs only after the caller's yes.
     """
 
     def decorate(function: F) -> F:
-        vars(function)["_duplex_tool"] = {"filler": filler, "timeout_s": timeout_s, "private": bool(private)}
+        settings = {"filler": filler, "timeout_s": timeout_s, "private": bool(private), "confirm": confirm}
+        vars(function)["_duplex_tool"] = settings
         return function
 
     return decorate(function) if function else decorate
@@ -207,6 +282,7 @@ class Signature:
 
     def __init__(self, name: str, parameters: list[inspect.Parameter]) -> None:
         self._name, self._parameters = name, parameters
+        self.names = [each.name for each in parameters]
 
     @functools.cached_property
     def validator(self) -> tuple[Any, dict[str, Any]]:

@@ -26,7 +26,7 @@ ENGINE = {
     "turns": "streaming scheduler models",
     "core": "system scheduler models turns",
     "backends": "system text streaming kernels scheduler models turns",
-    "agent": "system streaming turns backends",
+    "agent": "system text streaming turns backends",
     "runtime": "system text streaming scheduler models turns core backends agent",
     "session": "streaming",
     "engine": "models runtime session",

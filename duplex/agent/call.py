@@ -5,9 +5,10 @@ from typing import Protocol
 from duplex.commands import Command
 from duplex.events import ClientEvent
 from duplex.options import SessionOptions
+from duplex.tools import Caller
 
 
-class AgentsCall(Protocol):
+class AgentsCall(Caller, Protocol):
     id: str
     options: SessionOptions  # the latest that were accepted
 

@@ -1,7 +1,8 @@
 """What a chat model is told of the conversation."""
 
+import secrets
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +24,10 @@ class Entry:
     call: ToolCall | None = None
     preamble: str = ""  # what the model wrote before the call
     is_clients: bool = False
+
+
+def new_call_id() -> str:
+    return f"c{secrets.token_hex(4)}"
 
 
 def _tokens(entries: Iterable[Entry]) -> int:
@@ -57,6 +62,21 @@ class History:
         other = History(self._budget)
         other._lent = self._lent
         return other
+
+    def start_from(self, messages: Sequence[Message]) -> None:
+        """Earlier tool calls get new ids, since some servers take only ids of their own form."""
+        results = {message.get("tool_call_id"): message["content"] for message in messages}
+        for message in (each for each in messages if each["role"] != "tool"):
+            self._entries[object()] = Entry(message["role"], message["content"][-self._budget() * BYTES_PER_TOKEN :])
+            for made in message.get("tool_calls", ()):
+                call = ToolCall(new_call_id(), **made["function"])
+                self._entries[call.id] = Entry("tool", results[made["id"]] or "Done.", call)
+        self._fit()
+
+    def move_to_end(self, keys: Iterable[object]) -> None:
+        for key in keys:
+            if key in self._entries:
+                self._entries[key] = self._entries.pop(key)
 
     def lend(self, call: ToolCall) -> None:
         """The client will add this call itself, but knows nothing of what the chat server attached to it."""
@@ -94,8 +114,7 @@ class History:
         keys = list(self._entries)
         running = next((at for at, each in enumerate(keys) if self._entries[each].text == STILL_RUNNING), len(keys))
         self._entries[key] = Entry("system")
-        for later in keys[running:]:
-            self._entries[later] = self._entries.pop(later)
+        self.move_to_end(keys[running:])
         self.edit(key, text)
 
     def edit(self, key: object, text: str) -> None:
@@ -121,12 +140,12 @@ class History:
             return
         # Forgetting much at once keeps the start of the request the same for many turns, so prefix caches hit.
         _shrink([entry for _, entry in entries[:asked_at] if entry.call], excess(budget // 2))
-        if excess(budget) <= 0:
+        if (over := excess(budget)) <= 0:
             return
         for at, (key, entry) in enumerate(entries[:-1]):
-            if entry.role == "user" and excess(budget if at == asked_at else budget // 2) <= 0:
+            if entry.role == "user" and over + (0 if at == asked_at else budget - budget // 2) <= 0:
                 break
-            del self._entries[key]
+            over -= _tokens([self._entries.pop(key)])
         if len(self._entries) < len(entries):
             self._on_forgetting()
 

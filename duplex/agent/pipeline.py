@@ -9,6 +9,8 @@ from functools import partial
 
 from duplex.agent.call import AgentsCall
 from duplex.agent.history import History
+from duplex.agent.lookup import Lookup
+from duplex.agent.questions import Heard, Questions
 from duplex.agent.responder import Responder
 from duplex.agent.toolbox import EngineTools
 from duplex.agent.turn_detector import TurnDetector
@@ -19,20 +21,27 @@ from duplex.backends.stt.base import Transcription
 from duplex.commands import (
     AddMessage,
     AddToolCall,
+    Announce,
+    Ask,
     BeginPrivate,
     CallerCommand,
     CancelResponse,
     EndPrivate,
     Lap,
+    Play,
     ResponseSettings,
     Say,
     SendText,
     ToolResult,
+    Withdraw,
 )
 from duplex.errors import DuplexError
 from duplex.events import (
     AgentEvent,
+    DtmfEvent,
     ErrorEvent,
+    Finished,
+    NoAnswer,
     Privacy,
     ReplyCancelled,
     ReplyWanted,
@@ -73,8 +82,13 @@ class Pipeline:
         finished = backends.turn_model.finished if setup.capabilities.intonation else None
         self._detector = TurnDetector(call, finished, self._listener if setup.transcribed else None, tasks)
         self._responder: Responder | None = None
-        if setup.has_chat_model and backends.chat:
-            self._responder = Responder(call, backends.chat, self._history, self._listener, tools, tasks, temperature)
+        self.lookup = Lookup()
+        if setup.has_chat_model and (chat := backends.chat):
+            self._responder = Responder(
+                call, chat, self._history, self._listener, tools, self.lookup, tasks, temperature
+            )
+        self._questions = Questions(call, tasks, lambda: call.options.in_english(self.language), self._request_ended)
+        self._history.start_from(call.options.history)
         self._turn, self._typed = UserTurn(0, self._listener), ""  # the latest
         self._awaited: UserPaused | ReplyWanted | None = None  # what an answer would be for, until it is cancelled
 
@@ -104,6 +118,7 @@ class Pipeline:
                 self._detector.stop()
                 await self._jobs.join()
                 working.cancel()
+                self._questions.close()
                 if self._responder:
                     await self._responder.finish()
         except Exception:
@@ -116,6 +131,13 @@ class Pipeline:
 
     def intercept(self, command: CallerCommand) -> bool:
         """Act on a command that cannot wait its turn in the conversation. Returns whether nothing is left to do."""
+        if isinstance(command, Announce | Play | Ask):
+            self.make_way()
+        if isinstance(command, Ask):
+            self._questions.ask(command)
+            return True
+        if isinstance(command, Withdraw):
+            self._questions.withdraw(command.id)
         if not (responder := self._responder):
             return False
         match command:
@@ -134,6 +156,14 @@ class Pipeline:
             case CancelResponse():
                 responder.cancel()
         return False
+
+    def make_way(self) -> None:
+        if self._responder:
+            self._responder.make_way()
+
+    def _request_ended(self) -> None:
+        if self._responder:
+            self._responder.tell_if_untold()
 
     async def _work(self) -> None:
         while True:
@@ -172,11 +202,15 @@ class Pipeline:
                 self._privacy = event
             case AddMessage(_, role, text):
                 if role == "user" and text:
-                    self._call.note(TranscriptEvent(text=text, role="user", turn_id=0, final=True))
+                    typed = TranscriptEvent(text=text, role="user", turn_id=0, final=True, private=self._privacy.on)
+                    self._call.note(typed)
+                    await self._jobs.put(partial(self._pass_to_questions, typed))
                 if not self._privacy.on:
                     history.take(event)
             case AddToolCall() | ToolResult():
                 history.take(event)
+            case DtmfEvent() | Finished() | NoAnswer():
+                await self._jobs.put(partial(self._pass_to_questions, event))
             case UserPaused() if self._backends.speculates and self._call.options.realtime:
                 self._awaited = event
                 await self._jobs.put(partial(self._speculate, turn, turn.frames.copy(), event))
@@ -222,10 +256,19 @@ class Pipeline:
         if final:
             self._history.edit(turn.id, text)
             self._call.instruct(Lap("transcription"))
+        said = TranscriptEvent(text=text, role="user", turn_id=turn.id, final=final, private=self._is_private(turn.id))
         if self._call.options.transcribe is not False:
-            self._call.tell(TranscriptEvent(text=text, role="user", turn_id=turn.id, final=final))
+            self._call.tell(said)
         if final:
-            await self._after_turn(turn, "" if self._is_private(turn.id) else text)
+            if text:
+                self._questions.take(said)
+            await self._after_turn(turn, "" if said.private or self._call.is_occupied else text)
+
+    async def _pass_to_questions(self, event: Heard) -> None:
+        """As a job, so that it keeps its place among the transcripts."""
+        self._questions.take(event)
+        if isinstance(event, Finished):
+            self._request_ended()
 
     def _warn_of_delay(self) -> None:
         message = f"A transcript has taken over {SLOW_TRANSCRIPT_S:g} s. The transcriber may be overloaded."
@@ -240,8 +283,10 @@ class Pipeline:
         """Start on the answer in case the turn is over. If this fails, the turn's end tries again and reports it."""
         with contextlib.suppress(DuplexError):
             text = await turn.words(frames) if self._awaited is pause else ""
+            if text and pause.reply_follows:
+                await self.lookup.search(pause.options.knowledge, self._history.messages(pause.options.prompt, text))
             if text and self._awaited and pause.reply_follows and self._responder:
-                self._responder.speculate(pause.prompt, text)
+                self._responder.speculate(pause.options, text)
 
     async def _answer(self, wanted: ReplyWanted) -> None:
         if self._awaited is wanted and self._responder:

@@ -4,19 +4,20 @@ import asyncio
 import dataclasses
 import json
 import logging
-import secrets
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from duplex.agent.asides import Asides
 from duplex.agent.call import AgentsCall
 from duplex.agent.draft import Draft
-from duplex.agent.history import History
+from duplex.agent.history import History, new_call_id
+from duplex.agent.lookup import Lookup
 from duplex.agent.toolbox import EngineTools, Toolbox
 from duplex.agent.user_turn import Listener
 from duplex.backends.llm.base import DEFAULT_PROMPT, Chat, ChatRequest, Message
-from duplex.commands import AnswerText, Anticipate, Lap, PrivateWords, ResponseSettings, Say, SayAtPause
+from duplex.commands import AnswerText, Anticipate, Lap, PrivateWords, RespondAtPause, ResponseSettings, Say, SayAtPause
 from duplex.events import ErrorEvent, ReplyWanted, ResponseDone, ResponseText, ToolCall, TranscriptEvent
+from duplex.options import SessionOptions
 from duplex.tools import Tool, parse_arguments
 
 MAX_ROUNDS = 8  # of tool calls in one reply; then the model must answer in words
@@ -32,6 +33,14 @@ BACKGROUND_PROMPT = (
 log = logging.getLogger("duplex")
 
 
+@dataclasses.dataclass
+class Rounds:
+    """How far a reply has got with its tools."""
+
+    left: int = MAX_ROUNDS
+    made: dict[str, str] = dataclasses.field(default_factory=dict)  # the last round's calls: ids, by fingerprint
+
+
 class Responder:
     def __init__(
         self,
@@ -40,6 +49,7 @@ class Responder:
         history: History,
         listener: Listener,
         shared: EngineTools,
+        lookup: Lookup,
         tasks: asyncio.TaskGroup,
         temperature: float | None,
     ) -> None:
@@ -48,6 +58,7 @@ class Responder:
         self.toolbox = Toolbox(call, history, shared, self._tool_finished)
         self._call, self._chat, self._history, self._listener = call, chat, history, listener
         self._shared, self._tasks, self._temperature = shared, tasks, temperature
+        self._lookup = lookup
         self._user_speaking = False
         self._draft: Draft | None = None
         self._anticipated = False  # the voice may have begun on a draft
@@ -55,29 +66,36 @@ class Responder:
         self._detached = False  # that reply does not hold the floor, so losing the floor does not cancel it
         self._untold = False  # a tool has a result that the user has not been given
         self._say: Callable[[str], None] | None = None  # adds to the spoken reply, while that waits for tools
+        self._holding: tuple[int, Rounds] | None = None  # the latest spoken reply
+        self._set_aside: Rounds | None = None  # a reply that gave up the floor, and goes on once its tools are done
         self._closed = False
 
     # What the pipeline tells it
 
-    def speculate(self, prompt: str | None, words: str) -> None:
+    def speculate(self, options: SessionOptions, words: str) -> None:
         """The user's turn may be over."""
         if not self.toolbox.running and not self.replying:
-            draft = self._draft_for(self._history.messages(prompt, words), self.settings)
+            draft = self._draft_for(self._history.messages(options.prompt, words), options, self.settings)
             if self.settings.spoken:
                 self._tasks.create_task(self._anticipate(draft))
 
     def answer(self, wanted: ReplyWanted, unheard: bool) -> None:
         """`unheard` says that the user's turn could not be transcribed."""
-        settings = wanted.settings or self.settings
+        settings, rounds, self._set_aside = wanted.settings or self.settings, self._set_aside, None
+        if rounds and wanted.requested:  # the results follow what was said while the tools ran
+            self._history.move_to_end(rounds.made.values())
+        else:
+            rounds = Rounds()
         if unheard and settings.spoken:
             self._call.instruct(AnswerText(wanted.reply, "", final=True, failed=True))
         elif not wanted.requested and not self._history.awaits_answer:
             self._call.instruct(AnswerText(wanted.reply, "", final=True, why_empty=NO_WORDS))
         elif settings.spoken:
-            self._begin(self._speak(wanted, settings), detached=False)
+            self._holding = wanted.reply, rounds
+            self._begin(self._speak(wanted, settings, rounds), detached=False)
         else:
             self._call.instruct(AnswerText(wanted.reply, "", final=True, withdrawn=True))
-            self._begin(self._write(wanted.prompt, settings), detached=True)
+            self._begin(self._write(wanted.options, settings), detached=True)
 
     def user_began(self) -> None:
         """A reply that does not hold the floor is now out of date too."""
@@ -88,7 +106,11 @@ class Responder:
     def user_finished(self, words: str) -> None:
         """In `duplex` mode the speech model is answering by itself, and a tool may have something to add."""
         self._user_speaking = False
-        if self._call.options.mode == "duplex" and self._tools(self.settings) and (words or self._untold):
+        if (
+            self._call.options.mode == "duplex"
+            and self._tools(self._call.options, self.settings)
+            and (words or self._untold)
+        ):
             self._begin(self._tell_results(), detached=True)
 
     def cancel(self, detached_too: bool = True) -> None:
@@ -103,7 +125,16 @@ class Responder:
 
     def reply_lost_the_floor(self) -> None:
         self.cancel(detached_too=False)
-        self._tell_if_untold()
+        self.tell_if_untold()
+
+    def make_way(self) -> None:
+        """A cue, a question or a new voice needs the floor. A reply that only waits for its tools lets it have that."""
+        if self._say and self._holding and self._reply:
+            reply, self._set_aside = self._holding
+            self._reply.cancel()
+            self._reply = self._say = None
+            self._call.tell(ResponseDone(spoken=True))
+            self._call.instruct(AnswerText(reply, "", final=True, withdrawn=True))
 
     def say_during_tools(self, say: Say, is_private: bool) -> bool:
         """A `say` from inside a tool joins the reply that waits for it. Returns whether there is such a reply."""
@@ -136,25 +167,30 @@ class Responder:
             self._reply.cancel()
         self._reply, self._detached = self._tasks.create_task(reply), detached
 
-    async def _speak(self, wanted: ReplyWanted, settings: ResponseSettings) -> None:
+    async def _speak(self, wanted: ReplyWanted, settings: ResponseSettings, rounds: Rounds) -> None:
+        letters = 0
+
         def say(text: str) -> None:
+            nonlocal letters
             if text.strip():
-                self._call.instruct(Lap("chat", last=True))
+                stage = "tools" if self.toolbox.running else "chat"
+                self._call.instruct(Lap(stage, last=True, letters_before=letters))
+            letters += sum(map(str.isalnum, text))
             self._call.instruct(AnswerText(wanted.reply, text))
 
-        done = await self._converse(wanted.prompt, settings, say, fill=True)
+        done = await self._converse(wanted.options, settings, say, rounds, fill=True)
         self._call.tell(done)
         failed = done.error is not None
         self._call.instruct(AnswerText(wanted.reply, "", final=True, withdrawn=done.awaits_client, failed=failed))
 
-    async def _write(self, prompt: str | None, settings: ResponseSettings) -> None:
+    async def _write(self, options: SessionOptions, settings: ResponseSettings) -> None:
         def write(text: str) -> None:
             written.append(text)
             self._call.tell(ResponseText(text))
 
         written = list[str]()
         try:
-            done = await self._converse(prompt, settings, write)
+            done = await self._converse(options, settings, write, Rounds())
         finally:
             if text := "".join(written).strip():
                 self._call.note(TranscriptEvent(text=text, role="agent", turn_id=0, final=True))
@@ -162,28 +198,32 @@ class Responder:
 
     async def _tell_results(self) -> None:
         """Only what follows a tool's result is spoken. The rest, the speech model has covered by itself."""
-        prompt, pieces = self._call.options.prompt, list[str]()
-        prompt = f"{DEFAULT_PROMPT if prompt is None else prompt}\n\n{BACKGROUND_PROMPT}"
-        done = await self._converse(prompt, self.settings, deliver=None, on_result_told=pieces.append)
+        pieces = list[str]()
+        done = await self._converse(self._call.options, self.settings, None, Rounds(), on_result_told=pieces.append)
         if pieces or (done.error and self._untold):
             self._call.instruct(SayAtPause(pieces[0] if pieces else None))
 
     def _tool_finished(self) -> None:
         self._untold = True
-        self._tell_if_untold()
+        self.tell_if_untold()
 
-    def _tell_if_untold(self) -> None:
+    def tell_if_untold(self) -> None:
         """If a result's reply was cancelled and no other is coming, it is told at the next pause."""
-        if self._untold and not (self.toolbox.running or self.replying or self._user_speaking or self._closed):
+        if not self._untold or self.toolbox.running or self.replying or self._call.is_occupied or self._closed:
+            return
+        if self._set_aside:
+            self._call.instruct(RespondAtPause())
+        elif not self._user_speaking:
             self._begin(self._tell_results(), detached=True)
 
     # The loop
 
     async def _converse(
         self,
-        prompt: str | None,
+        options: SessionOptions,
         settings: ResponseSettings,
         deliver: Callable[[str], None] | None,
+        rounds: Rounds,
         fill: bool = False,
         on_result_told: Callable[[str], None] = lambda text: None,
     ) -> ResponseDone:
@@ -192,33 +232,46 @@ class Responder:
         tokens, spoken, preamble = (0, 0, 0), False, ""
         for edit in settings.history or ():
             history.take(edit)
-        speaks, made = fill, dict[str, str]()
-        self.toolbox.failed.clear()
-        for rounds_left in range(MAX_ROUNDS, -1, -1):
+        speaks = fill
+        if not rounds.made:
+            self.toolbox.failed.clear()
+        while True:
             if self.toolbox.running:
                 self._say = deliver if speaks else None
+                if self._call.is_occupied:
+                    self.make_way()
+                    await asyncio.sleep(0)  # for that to cancel this
                 if await self._await_tools(deliver if fill else None):
                     fill, spoken = False, True
-                self._say = None
+                self._say, options = None, self._call.options  # a tool may have handed the call over
+            if rounds.made:
+                settings = dataclasses.replace(settings, tool_choice="auto" if rounds.left else "none")
+            prompt = options.prompt
+            if not deliver:
+                prompt = f"{DEFAULT_PROMPT if prompt is None else prompt}\n\n{BACKGROUND_PROMPT}"
+            if await self._lookup.search(options.knowledge, history.messages(prompt)):
+                self._call.instruct(Lap("knowledge"))
             messages = history.messages(prompt)
             if not deliver and messages[-1]["role"] == "assistant":
                 messages.pop()  # it was said meanwhile, and the chat model would take it for its own answer
-            draft = self._draft_for(messages, settings, may_be_empty=bool(preamble) or not deliver)
+            draft = self._draft_for(messages, options, settings, may_be_empty=bool(preamble) or not deliver)
             async for piece in draft.pieces():
                 if deliver:
                     deliver(piece)
             self._draft, finish = None, draft.finish
             tokens = tokens[0] + finish.input_tokens, tokens[1] + finish.output_tokens, tokens[2] + finish.cached_tokens
             spoken |= bool(draft.text.strip())
-            calls = draft.calls[:MAX_CALLS] if rounds_left and not draft.error else []
+            calls = draft.calls[:MAX_CALLS] if rounds.left and not draft.error else []
             preamble = draft.text.strip() if deliver else ""  # the history keeps only what the user was given
-            awaits_client = self._start_tools(calls, preamble, settings, made, speaks)
+            rounds.left -= 1
+            awaits_client = self._start_tools(
+                calls, preamble, self._tools(self._call.options, settings), rounds.made, speaks
+            )
             if awaits_client or not calls:
                 break
             if deliver and preamble:  # it covers the wait, as a filler would
                 deliver(" ")
                 fill = False
-            settings = dataclasses.replace(settings, tool_choice="auto" if rounds_left > 1 else "none")
             history = self._history
         if draft.error:
             log.warning("Session %s: the chat model failed. %s", self._call.id, draft.error)
@@ -228,23 +281,23 @@ class Responder:
             on_result_told(draft.text)
         return ResponseDone(spoken, awaits_client, finish.truncated, tokens, draft.error)
 
-    def _tools(self, settings: ResponseSettings) -> dict[str, Tool]:
+    def _tools(self, options: SessionOptions, settings: ResponseSettings) -> dict[str, Tool]:
         """Where two have one name, a tool of the server's wins over a client's."""
-        tools = (*settings.tools, *self._shared.tools, *self._call.options.tools)
+        tools = (*settings.tools, *self._shared.tools, *options.tools)
         return {tool.name: tool for tool in sorted(tools, key=lambda tool: tool.invoke is not None)}
 
     def _start_tools(
-        self, calls: list[ToolCall], preamble: str, settings: ResponseSettings, made: dict[str, str], speaks: bool
+        self, calls: list[ToolCall], preamble: str, tools: dict[str, Tool], made: dict[str, str], speaks: bool
     ) -> bool:
         """Returns whether one of them ends the reply. Ids are our own, since some servers repeat theirs.
 
         `made` has the ids of the last round's calls. One that is asked for again, with nothing new beside it, is a
         model going in circles, and does not run again.
         """
-        tools, ends_reply = self._tools(settings), False
+        ends_reply = False
         distinct: dict[str, ToolCall] = {}
         for call in calls:  # of twins the first is kept, which is the one that a server signs
-            distinct.setdefault(_fingerprint(call), dataclasses.replace(call, id=f"c{secrets.token_hex(4)}"))
+            distinct.setdefault(_fingerprint(call), dataclasses.replace(call, id=new_call_id()))
         is_repeat = all(each in made and made[each] not in self.toolbox.failed for each in distinct)
         for fingerprint, call in distinct.items():
             if is_repeat:
@@ -265,12 +318,11 @@ class Responder:
     async def _await_tools(self, say: Callable[[str], None] | None) -> bool:
         """Returns whether a filler was said: a tool's own at once, or else the stock one if the wait grows long."""
         running = self.toolbox.running.copy()
-        filler = next((tool.filler for tool in running.values() if tool and tool.filler is not None), None)
+        fillers = (tool.opening_filler for tool in running.values() if tool)
+        filler = next((each for each in fillers if each is not None), None)
         if say and filler is None and self._call.options.realtime:
             _, slow = await asyncio.wait(running, timeout=FILLER_AFTER_S)
-            self._call.instruct(Lap("tools"))
-            language = self._call.options.in_language(self._listener.language).language
-            filler = FILLER if slow and language in (None, "auto", "en") else None
+            filler = FILLER if slow and self._call.options.in_english(self._listener.language) else None
         if say and filler:
             self.asides.add(filler)
             say(f"{filler}\n")
@@ -280,14 +332,16 @@ class Responder:
 
     # Drafts
 
-    def _draft_for(self, messages: list[Message], settings: ResponseSettings, may_be_empty: bool = False) -> Draft:
+    def _draft_for(
+        self, messages: list[Message], options: SessionOptions, settings: ResponseSettings, may_be_empty: bool = False
+    ) -> Draft:
         """The speculative one, if it asked the same."""
-        options = self._call.options
+        messages = self._lookup.with_passages(options.knowledge, messages)
         if settings.briefing:
             prompts = 1 if messages and messages[0]["role"] == "system" else 0
             messages.insert(prompts, {"role": "system", "content": settings.briefing})
         messages += [{"role": "system", "content": settings.instructions}] if settings.instructions else []
-        specs = [tool.spec for tool in self._tools(settings).values()]
+        specs = [tool.spec for tool in self._tools(options, settings).values()]
         temperature = 0 if options.greedy else self._temperature
         sampling = settings.max_tokens, options.seed, temperature
         request = ChatRequest(messages, specs, settings.tool_choice, *sampling, self._call.id, may_be_empty)

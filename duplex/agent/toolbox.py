@@ -11,10 +11,9 @@ from duplex.agent.call import AgentsCall
 from duplex.agent.history import History
 from duplex.commands import ToolResult, ToolsRunning
 from duplex.events import ToolCall, ToolEvent, ToolStarted
-from duplex.tools import MAX_RESULT_CHARS, Tool, parse_arguments
+from duplex.tools import MAX_RESULT_CHARS, Tool, parse_arguments, wait_for_tool
 
 REMOTE_GRACE_S = 5.0  # beyond the tool's own timeout, which the client applies
-TICK_S = 0.25
 MAX_TIMEOUTS = 64  # in one call. Each may have left a thread behind
 ABANDONED = "The server stopped before it had a result. It may still have taken effect."
 
@@ -60,8 +59,8 @@ class Toolbox:
     def _finished(self, task: asyncio.Task[None]) -> None:
         self._shared.running.discard(task)
         del self.running[task]
+        self._on_result()  # first, so that the conversation never seems to have nothing coming
         self._call.instruct(ToolsRunning(bool(self.running)))
-        self._on_result()
 
     def take_result(self, result: ToolResult) -> bool:
         """Returns whether a reply was waiting for it."""
@@ -103,18 +102,15 @@ class Toolbox:
             return await self._ask_client(tool, ToolCall(call.id, call.name, json.dumps(arguments)))
         if self._timeouts >= MAX_TIMEOUTS:
             return None, "Too many tools have timed out in this call, so it was not run."
-        result, error = await tool.run(arguments)
+        result, error = await tool.run(arguments, self._call)
         self._timeouts += error == tool.timed_out
         return result, error
 
     async def _ask_client(self, tool: Tool, call: ToolCall) -> tuple[str | None, str | None]:
         result = self._awaited[call.id] = asyncio.get_running_loop().create_future()
         self._call.tell(call)
-        left_s = tool.timeout_s + REMOTE_GRACE_S
-        while left_s > 0 and not result.done():
-            await asyncio.wait([result], timeout=TICK_S)
-            if not self._call.away:  # a client that has dropped brings the result when it resumes
-                left_s -= TICK_S
+        # A client that has dropped brings the result when it resumes.
+        await wait_for_tool(result, tool.timeout_s + REMOTE_GRACE_S, lambda: self._call.away or self._call.is_occupied)
         del self._awaited[call.id]
         if not result.done():
             return None, tool.timed_out

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from duplex.errors import DuplexError
+from duplex.options.messages import MESSAGES
 from duplex.options.rules import (
+    PATH,
     SWITCH,
     TABLE,
     TEXT,
@@ -60,6 +62,9 @@ PROMPT = Rule(f"text of at most {MAX_PROMPT_CHARS} characters", lambda value: is
 GREETING = Rule(f"True, False or {TEXT.wanted}", lambda value: isinstance(value, bool) or is_text(value))
 APOLOGY = Rule("text of at most 300 characters", lambda value: is_text(value) and len(value) <= 300)
 TOOLS = Rule("a list of functions", lambda value: isinstance(value, list | tuple), as_tools)
+FOLDER = Rule(
+    "a folder's path", lambda value: PATH.accepts(value) and value != "", lambda value: str(PATH.convert(value))
+)
 WINDOW = number(5, 3600)
 RATE, TEMPERATURE, TOP_K = integer(8000, 192_000), number(0, 100), integer(0, 2**31 - 1)
 
@@ -107,6 +112,8 @@ class SessionOptions:
     client_tools: bool = option(False, SWITCH)
     record: bool = option(True, SWITCH)
     window_s: float | None = option(None, WINDOW)
+    history: tuple[dict[str, Any], ...] = option((), MESSAGES)
+    knowledge: str | None = updatable(None, FOLDER)
 
     @property
     def ends_by_meaning(self) -> bool:
@@ -129,6 +136,10 @@ class SessionOptions:
     def in_language(self, heard: str | None) -> "SessionOptions":
         """The voice follows the language that the user was heard to speak, unless the options name one."""
         return dataclasses.replace(self, language=heard) if heard and self.language in (None, "auto") else self
+
+    def in_english(self, heard: str | None) -> bool:
+        """Whether a stock phrase of ours would be understood."""
+        return self.in_language(heard).language in (None, "auto", "en")
 
 
 def check_session_options(given: Mapping[str, Any]) -> dict[str, Any]:

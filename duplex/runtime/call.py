@@ -208,7 +208,6 @@ class Call:
         queue_ms = (started - self._step.due + FRAME_S) * 1000
         trace = FrameTrace(output.piece, round(queue_ms, 2), round((ended - started) * 1000, 2))
         conversation.stepped(output, self._status(), trace)
-        self.mailbox.agent_has_spoken = conversation.agent_has_spoken
         self._dispatch(now)
         # A live `duplex` call with nothing queued needs only its next frame, or the clock.
         self.has_work = conversation.has_work or bool(self._ops) or self._takes_turns or not self.realtime

@@ -13,7 +13,7 @@ from duplex import commands
 from duplex.agent.pipeline import Pipeline
 from duplex.commands import CallerCommand, Command
 from duplex.errors import DuplexError, call_failed
-from duplex.events import AudioEvent, ClientEvent, ErrorEvent, WarningEvent
+from duplex.events import AudioEvent, ClientEvent, ErrorEvent, Finished, WarningEvent
 from duplex.frames import SAMPLE_RATE, Pcm
 from duplex.options import SessionOptions, check_update
 from duplex.runtime.call import Arrival
@@ -21,16 +21,18 @@ from duplex.runtime.mailbox import InputFrame, Mailbox, new_call_id
 from duplex.runtime.recorder import Recording
 from duplex.runtime.rights import Rights, beside
 from duplex.streaming.buffers import INBOX_ITEMS, PATIENT_EVENTS, Outbox
-from duplex.streaming.link import Link
+from duplex.streaming.link import MAX_REQUESTS, Link
 from duplex.streaming.pcm import Framer
 from duplex.streaming.resample import SteadyResampler
 from duplex.system.share import current_share, in_thread, metered
 from duplex.tools import build_schemas
 
 if TYPE_CHECKING:
+    from duplex.agent.knowledge import Knowledge
     from duplex.runtime.runtime import Runtime
 
 SPARE_ITEMS = 32  # room for commands in an inbox that audio has filled
+MAX_ID_CHARS = 64
 KEPT_WARNINGS = 16  # so that none of them is repeated
 ABOUT_OUTPUT = (commands.Played, commands.ToolResult, commands.Barrier)  # so still wanted once the input has ended
 
@@ -51,8 +53,8 @@ class CallHandle(Link):
         max_events: int = PATIENT_EVENTS,
         max_items: int = INBOX_ITEMS,
     ) -> None:
-        self.options = runtime.resolve(options)
-        super().__init__(Outbox(max_events, self.options.realtime))
+        resolved = runtime.resolve(options)
+        super().__init__(Outbox(max_events, resolved.realtime), resolved)
         self.id = call_id or new_call_id()
         self.setup = runtime.setup(self.options)
         self.hanging_up = False
@@ -82,6 +84,7 @@ class CallHandle(Link):
         runtime.connecting += 1
         try:
             await self._get_ready_for(self.options)
+            knowledge = await self._open_knowledge(self.options)
             persona = await self._prepare_persona(self.options)
         finally:
             runtime.connecting -= 1
@@ -89,6 +92,7 @@ class CallHandle(Link):
         setup = self.setup = self.setup._replace(paced=paced)
         if setup.transcribed or setup.capabilities.intonation:
             self._pipeline = Pipeline(self, setup, runtime.backends, runtime.tools, self._temperature)
+            self._pipeline.lookup.use(self.options.knowledge, knowledge)
             mailbox.agent_events = self._pipeline.events
             self._pipeline_task = asyncio.create_task(metered(self._run_pipeline(self._pipeline)))
         recorder = runtime.recorder if setup.recorded else None
@@ -146,10 +150,12 @@ class CallHandle(Link):
         """Returns as much of it as the caller may ask. An `Update` that fails raises."""
         allowed, overruled = self._rights.permit(command, self.options, self._runtime.tools.tools)
         self.warn_of_overruled(overruled)
-        if not (allowed or overruled):
-            message = f"This caller may not send {type(command).__name__} now, so it had no effect."
+        message = f"This caller may not send {type(command).__name__} now, so it had no effect."
+        if isinstance(command, commands.Request) and (not allowed or self._input_ended or self.hanging_up):
+            await self._tell_when_read(Finished(command.id, None, error=message, code="not_allowed"))
+        elif not (allowed or overruled):
             await self._tell_when_read(WarningEvent(code="not_allowed", message=message))
-        if allowed and (not self.hanging_up or isinstance(allowed, ABOUT_OUTPUT)):
+        elif allowed and (not self.hanging_up or isinstance(allowed, ABOUT_OUTPUT)):
             await self._obey(allowed)
         return allowed
 
@@ -188,6 +194,11 @@ class CallHandle(Link):
         if isinstance(command, commands.Update):
             async with self._updating:  # a caller and a server's agent may both be at it
                 return await self._update(command.options)
+        if isinstance(command, commands.Request):
+            if problem := self._problem_with(command):
+                return await self._refuse(command, problem)
+            if not (isinstance(command, commands.Play) and command.loop):  # which only fills the time
+                self.outbox.requests.setdefault(command.id, [])
         if self._pipeline and self._pipeline.intercept(command):
             return
         awaits_offline = isinstance(command, commands.AwaitReply) and not self.options.realtime
@@ -196,6 +207,17 @@ class CallHandle(Link):
             await self._put_frames([] if isinstance(command, commands.Clear) else rest)
         self._input_ended |= isinstance(command, commands.End)
         await self._put(command)
+
+    def _problem_with(self, request: commands.Request) -> str | None:
+        if len(self.outbox.requests) > MAX_REQUESTS or len(request.id) > MAX_ID_CHARS:
+            return f"At most {MAX_REQUESTS} cues and questions can wait, each with a short id."
+        if isinstance(request, commands.Ask) and not self.setup.transcribed:
+            return "A question needs the caller's words. Open the call with transcribe=True."
+        return None
+
+    async def _refuse(self, request: commands.Request, problem: str) -> None:
+        await self._tell_when_read(Finished(request.id, None, error=problem))
+        await self.report(DuplexError("invalid_argument", problem))  # for an app that is not waiting
 
     async def _hang_up(self) -> None:
         was_hanging_up, self.hanging_up = self.hanging_up, True
@@ -225,13 +247,19 @@ class CallHandle(Link):
     async def _update(self, changes: dict[str, Any]) -> None:
         """All of `changes`, or none and an exception."""
         options = dataclasses.replace(self.options, **check_update(changes)).resolved(self._runtime.info.modes[0])
-        if options.voice != self.options.voice and self._mailbox.agent_has_spoken:
-            raise DuplexError("voice_locked", "The voice cannot change once the agent has spoken.")
         await self._get_ready_for(options)
+        knowledge = await self._open_knowledge(options) if "knowledge" in changes else None
         same_persona = (options.prompt, options.voice) == (self.options.prompt, self.options.voice)
         persona = None if same_persona else await self._prepare_persona(options)
+        if self._pipeline:
+            self._pipeline.lookup.use(options.knowledge, knowledge)
+            if options.voice != self.options.voice:  # so that the answer to a tool that did this has the new one
+                self._pipeline.make_way()
         self.options = options
         await self._put(commands.Configure(options, persona))
+
+    async def _open_knowledge(self, options: SessionOptions) -> "Knowledge | None":
+        return await asyncio.to_thread(self._runtime.libraries.open, options.knowledge) if options.knowledge else None
 
     async def _get_ready_for(self, options: SessionOptions) -> None:
         """Load what these options need, or raise."""
@@ -243,6 +271,8 @@ class CallHandle(Link):
             why = "This call's chat model cannot use them" if chat else "This call began without one"
             message = f"Tools need a chat model that supports them, such as the default one. {why}."
             raise DuplexError("tools_unsupported", message)
+        if (options.history or options.knowledge) and not (chat and options.mode == "turn"):
+            raise DuplexError("invalid_option", "history and knowledge need a chat model, and turn mode.")
         await build_schemas(options.tools)
         if self.setup.transcribed and backends.transcriber:
             self._warn_once(*backends.transcriber.check(options.language, options.vocabulary))

@@ -58,7 +58,7 @@ class Mailbox:
         self.agent_events: EventQueue[AgentEvent] | None = None  # for the agent's pipeline, if the call has one
         self.closing = Signal()
         self.away = False  # set by the handle: the caller is not there, and the call stands still
-        self.ready = self.agent_has_spoken = False  # set by the worker
+        self.ready = False  # set by the worker
 
     def close(self, error: DuplexError | None = None) -> None:
         """From either side."""

@@ -67,7 +67,7 @@ class Rights:
         return allowed, {name for name in asked.keys() - allowed.keys() if asked[name] != getattr(now, name)}
 
     def _may_set(self, name: str) -> bool:
-        if name in self.locked or name == "tools":
+        if name in self.locked or name in ("tools", "knowledge"):  # no caller names a folder on the server
             return False
         return self.trusted or (name in ANYONES_OPTIONS if self._confined else name not in NO_GUESTS_OPTIONS)
 
@@ -109,7 +109,7 @@ class Rights:
         if kind in (commands.Respond, commands.RespondAtPause):  # not if the agent's own logic does the talking
             is_agents_choice = self._has_agent and "auto_respond" in self.locked and not options.auto_respond
             return not (is_agents_choice or self.agents_blocks)
-        if kind in (commands.Say, AddMessage, AddToolCall):
+        if kind in (commands.Say, commands.Announce, commands.Ask, commands.Withdraw, AddMessage, AddToolCall):
             return not self._confined or self._is_its_own(command)
         return False
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from duplex.agent.knowledge import Libraries
 from duplex.agent.mcp import connect_all
 from duplex.agent.toolbox import EngineTools
 from duplex.backends.base import Backend
@@ -49,7 +50,7 @@ class Runtime:
     def __init__(self, model: str | Model[Any] | RemoteCores | None, options: EngineOptions) -> None:
         self.options, self._source = options, model
         self.recorder = None if options.record is None else Recorder(options.record, options.record_keys)
-        self.tools = EngineTools()
+        self.tools, self.libraries = EngineTools(), Libraries()
         self.started = False
         self.connecting = 0  # calls whose personas are being prepared
         self.failures = dict.fromkeys(FAILED.values(), 0)  # that reached a call, by backend

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from duplex.errors import DuplexError
-from duplex.events import AudioEvent, ClientEvent, SayCancelled, TextEvent, TurnEvent
+from duplex.events import AudioEvent, ClientEvent, Finished, SayCancelled, TextEvent, TurnEvent
 from duplex.system.signal import Signal
 
 INBOX_ITEMS = 125  # ten seconds of frames
@@ -75,6 +75,7 @@ class Outbox(EventQueue[ClientEvent]):
         super().__init__(limit)
         self.cancelled_say = 0  # the latest, known before the client has read that far
         self.observers: list[Callable[[ClientEvent], None]] = []  # each sees every event, and must be quick
+        self.requests: dict[str, list[Finished]] = {}  # open ones. Whoever waits for one keeps its list
         self._live = live
         self._frames = 0
         self._lock = threading.Lock()
@@ -90,6 +91,8 @@ class Outbox(EventQueue[ClientEvent]):
                 self._frames += 1
             elif isinstance(event, SayCancelled):
                 self.cancel_say(event.id)
+            elif isinstance(event, Finished):
+                self.requests.pop(event.id, []).append(event)
             elif isinstance(event, TurnEvent) and event.kind == "interrupted" and self.droppable_frames:
                 speech = AudioEvent | TextEvent
                 self._events = deque(

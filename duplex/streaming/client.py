@@ -69,27 +69,27 @@ def _lost() -> DuplexError:
 
 class RemoteLink(Link):
     def __init__(self, url: str, api_key: str | None, options: dict[str, Any]) -> None:
-        self._settings = SessionOptions(**options)
-        super().__init__(Outbox(PATIENT_EVENTS, self._settings.realtime))
-        self._url, self._api_key, self._options = endpoint(url), api_key, options
+        settings = SessionOptions(**options)
+        super().__init__(Outbox(PATIENT_EVENTS, settings.realtime), settings)
+        self._url, self._api_key, self._given = endpoint(url), api_key, options
         self._socket: ClientConnection | None = None
         self._reader: asyncio.Task[None] | None = None
         self._ready: dict[str, Any] = {}
         self._received = self._acknowledged = 0
         self._in_flight: deque[tuple[str | bytes, float]] = deque()  # each unacknowledged message, and its seconds
         self._connected = True  # while it is not, messages only join those in flight
-        self._tools = {tool.name: tool for tool in self._settings.tools}
+        self._tools = {tool.name: tool for tool in self.options.tools}
         self._running_tools: set[asyncio.Task[None]] = set()
         self._turn_frames = 0  # received, of the agent's latest turn
         self._app_reported: float | None = None  # the latest turn that the app has called `played` for
         self._cut_short: Played | None = None  # a report of our own, still to be sent
 
     async def open(self) -> None:
-        await build_schemas(self._settings.tools)
-        mode = self._settings.mode or ("turn" if self._settings.endpointing == "manual" else "default")
+        await build_schemas(self.options.tools)
+        mode = self.options.mode or ("turn" if self.options.endpointing == "manual" else "default")
         self._socket = await dial(endpoint(self._url, mode=mode), self._api_key)
         try:
-            options = wire.pack_options(self._options)
+            options = wire.pack_options(self._given)
             await self._socket.send(wire.message("start", options=options, encoding=ENCODING, resumable=True))
             while self._handle(await self._socket.recv()) != "ready":
                 pass
@@ -200,11 +200,11 @@ class RemoteLink(Link):
     async def _run_tool(self, call: ToolCall) -> None:
         """Resuming repeats no event, so this runs once. The result ignores the window, which may be waiting for it."""
         tool = self._tools.get(call.name)
-        result, error = await tool.run(json.loads(call.arguments)) if tool else (None, "There is no such tool.")
+        result, error = await tool.run(json.loads(call.arguments), self) if tool else (None, "There is no such tool.")
         await self._transmit(wire.encode_command(ToolResult(call.id, result, error)), 0)
 
     async def send(self, pcm: Pcm) -> None:
-        rate = self._settings.input_rate
+        rate = self.options.input_rate
         for start in range(0, len(pcm), rate):
             piece = pcm[start : start + rate]
             await self._send(wire.encode_pcm(piece, ENCODING), len(piece) / rate)

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 import numpy as np
 
-from duplex.commands import Update, WireCommand
+from duplex.commands import Play, Update, WireCommand
 from duplex.errors import DuplexError
 from duplex.events import AudioEvent, Codes, FrameTrace, WireEvent, public_fields
 from duplex.frames import Pcm
@@ -109,7 +109,7 @@ def pack_options(options: dict[str, Any]) -> dict[str, Any]:
         options["voice"] = {"base64": base64.b64encode(options["voice"]).decode()}
     if "tools" in options:
         options["tools"] = [
-            {**tool.spec, "filler": tool.filler, "timeout_s": tool.timeout_s, "private": tool.private}
+            {**tool.spec, "filler": tool.opening_filler, "timeout_s": tool.timeout_s, "private": tool.private}
             for tool in options["tools"]
         ]
     return options
@@ -152,6 +152,8 @@ def acknowledged(data: str | bytes) -> int | None:
 
 def encode_command(command: WireCommand) -> str:
     fields = {"options": pack_options(command.options)} if isinstance(command, Update) else vars(command)
+    if isinstance(command, Play):
+        fields = fields | {"sound": base64.b64encode(command.sound).decode()}
     return message(_NAMES[type(command)], **fields)
 
 

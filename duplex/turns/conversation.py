@@ -11,7 +11,9 @@ from duplex.events import (
     ClassifyPause,
     DtmfEvent,
     ErrorEvent,
+    Finished,
     FrameTrace,
+    NoAnswer,
     ReplyCancelled,
     ReplyWanted,
     TranscriptEvent,
@@ -25,13 +27,14 @@ from duplex.options import MAX_TEXT_CHARS, SessionOptions
 from duplex.scheduler.background import SPAN_FRAMES
 from duplex.scheduler.job import Demand, Phase
 from duplex.streaming.pacing import Frame, Pacer
+from duplex.turns.cues import CurrentCue
 from duplex.turns.failures import Failures
 from duplex.turns.hearing import Hearing
 from duplex.turns.inputs import Input, Item, Uncommitted
 from duplex.turns.machine import TurnMachine
 from duplex.turns.playback import Playback
 from duplex.turns.privacy import PrivateTurns
-from duplex.turns.script import Script
+from duplex.turns.script import Script, Sound
 from duplex.turns.table import AGENT_SPEAKING, USER_HAS_TURN, Notice, State
 from duplex.turns.user_audio import UserAudio
 from duplex.turns.values import Outcome, Progress, ReplyRequested, SetPersona, SetSpeech, Setup, Status, Step
@@ -51,20 +54,22 @@ class Conversation:
         self._script = Script(self._emit)
         self._machine = TurnMachine(options, self._script, setup.capabilities, model.silence_ms)
         self._chat_replies = setup.has_chat_model and self._machine.takes_turns
-        self._playback = Playback(self._machine.takes_turns, setup.paced, self._emit)
+        self._private, self._cue = PrivateTurns(self._emit), CurrentCue(self._emit)
+        self._playback = Playback(self._machine.takes_turns, setup.paced, self._emit, self._private.covers)
         self._user = UserAudio(self._emit, not model.needs_answerer, setup.transcribed or setup.capabilities.intonation)
         self._pacer, self._deferred = Pacer(), Deferred()
         self._input = Input(self._machine, self._script, self._pacer)
         record = self._emit if setup.recorded else None
         self._hearing = Hearing(self._machine, self._pacer, self._playback.echo, self._user, record)
         self._awaited, self._idle = AwaitedReply(self._machine), IdleTimer(self._machine)
-        self._failures, self._private = Failures(self._script, self._emit), PrivateTurns(self._emit)
+        self._failures = Failures(self._script, self._emit)
         self._is_cascade, self._tools_running = model.needs_answerer, False
         self._turn_id = 0  # the latest, of either speaker
         self._typed: commands.SendText | None = None  # until its turn has ended
         self._settings: commands.ResponseSettings | None = None  # of the reply that was last asked for
         self._language: str | None = None  # that the user was last heard to speak
         self._new_persona: Any = None
+        self._voice_changes = False  # with that persona
         self._pending: Frame | None = None  # the frame that waits for a step
         self._opening = False  # that step takes no input
         if options.greeting:
@@ -142,10 +147,6 @@ class Conversation:
         return self._machine.now_ms
 
     @property
-    def agent_has_spoken(self) -> bool:
-        return self._playback.has_spoken
-
-    @property
     def wake_at(self) -> float:
         """When the clock will next have something for it."""
         return math.inf if self._pending or self.over else min(self._input.silence_due_at, self._idle.due_at)
@@ -201,7 +202,9 @@ class Conversation:
         if acted:
             self._settle(status)
         if self._idle.expired(now, self._tools_running) and not self._input.ending:
-            self._emit(TurnEvent(kind="user_idle", turn_id=self._turn_id, at_ms=self.now_ms, reason="idle_ms"))
+            idle = TurnEvent(kind="user_idle", turn_id=self._turn_id, at_ms=self.now_ms, reason="idle_ms")
+            self._emit(NoAnswer(self._idle.answer.id) if self._idle.answer else idle)
+            self._idle.answer = None
         return acted
 
     def _follow_listener(self, now: float, status: Status) -> bool:
@@ -232,7 +235,10 @@ class Conversation:
         """With no input to take, there may still be a pause to speak in, a reply to run on for, or an end."""
         machine = self._machine
         if self._deferred_is_due:
-            for say in self._deferred.release():
+            if not isinstance(released := self._deferred.release(), list):
+                self._begin_cue(released, now)
+                return True
+            for say in released:
                 self._say(say)
             if self._deferred.apology:
                 self._deferred.apology, begins = False, self._script.utterance is None
@@ -247,9 +253,9 @@ class Conversation:
             machine.close()
         elif self._input or self._script.needs_text:
             return False
-        elif self._awaited.in_vain:
+        elif self._awaited.in_vain and not self._tools_running:
             self._warn(WarningEvent(code="no_response", message="A reply was awaited, and none came."))
-        elif self._awaited.needs_silence:
+        elif self._awaited.needs_silence or (self._awaited.is_awaited and self._idle.answer):
             self.receive(Frame(SILENT_FRAME, now))
         else:
             return False
@@ -259,7 +265,11 @@ class Conversation:
         machine, self._pending, self._opening = self._machine, None, False
         script, busy = self._script, status.recovering or self._tools_running
         script.stepped(excused=busy)
+        if self._cue.loops and script.sound and (self._deferred or self._input.ending):
+            script.sound.stop()
+        output = script.sound.next_frame() if script.sound else output
         if output.error:
+            self._cue.spoil()
             self._emit(output.error)
             if self._is_cascade:
                 self._failures.count()
@@ -267,7 +277,8 @@ class Conversation:
         if waits and not self._setup.answers_time_out and self._failures.check_wait(machine.options):
             machine.give_up("A backend failed.")
         excused = busy or waits or (machine.state is State.STARTING and script.progress.synthesising)
-        machine.spoke(output.has_word or output.level > AUDIBLE, output.text, output.finished, excused)
+        voiced = output.has_word or output.level > AUDIBLE or script.sound is not None
+        machine.spoke(voiced, output.text, output.finished, excused)
         self._settle(status)
         self._playback.frame(output, machine.gain, self._hearing.times.index, machine.now_ms, trace)
         machine.check_agent_done(output.finished, self._playback.unheard_ms)
@@ -289,7 +300,7 @@ class Conversation:
 
     def _obey(self, command: Command, now: float) -> None:
         machine = self._machine
-        if isinstance(command, commands.Say | commands.AnswerText):
+        if isinstance(command, commands.Say | commands.Announce | commands.AnswerText):
             self._private.script_grew()
         match command:
             case commands.SendText():
@@ -304,20 +315,38 @@ class Conversation:
                 self._user.forget_turn()
                 self._private.holds_audio = False
                 machine.commit("cleared", answer=False)
+            case commands.Respond() if machine.asking:
+                self._warn(WarningEvent(code="no_response", message="The agent is waiting for an answer."))
+            case commands.Respond() if self._cue.cue:
+                self._deferred.wants_reply = True
             case commands.Respond():
                 self._settings = command.settings if isinstance(command, commands.CreateResponse) else None
                 machine.respond()
+            case commands.Interrupt() if machine.protected:
+                self._emit(WarningEvent(code="not_allowed", message="What the agent is saying cannot be interrupted."))
             case commands.Interrupt():
                 machine.interrupt()
                 self._deferred.drop_unfinished()
             case commands.BeginPrivate() | commands.EndPrivate():
                 self._private.obey(command, machine.now_ms, bool(self._user.uncommitted))
-            case commands.Say() if not self._deferred.must_wait(command):
+            case commands.Say() if not self._deferred.must_wait(command, self._say_must_follow):
                 self._say(command)
             case commands.Say():
                 if not self._deferred.add(command):
                     message = f"At most {MAX_TEXT_CHARS} characters can wait for a pause."
                     self._emit(ErrorEvent(code="say_too_long", message=message))
+            case commands.Announce() | commands.Play() if not self._deferred.add_cue(command):
+                self._emit(Finished(command.id, None, error=(message := "Too many sounds are waiting to be played.")))
+                self._emit(ErrorEvent(code="invalid_argument", message=message))
+            case commands.Withdraw(cue_id) if self._deferred.withdraw(cue_id):
+                self._emit(Finished(cue_id, "", interrupted=True))
+            case commands.Withdraw(cue_id) if self._cue.cue and self._cue.cue.id == cue_id and not machine.protected:
+                machine.interrupt()
+            case commands.BeginQuestion() | commands.EndQuestion():
+                machine.asking, self._idle.answer = isinstance(command, commands.BeginQuestion), None
+            case commands.AwaitAnswer():
+                self._idle.answer = command
+                self._idle.reset()
             case commands.SayAtPause(text):
                 self._deferred.apology |= text is None
                 self._deferred.add_results(text or "")
@@ -333,6 +362,7 @@ class Conversation:
                 self._idle.reset()
                 self._emit(DtmfEvent(digit=digit, at_ms=machine.now_ms))
             case commands.Configure(options, persona):
+                self._voice_changes |= options.voice != machine.options.voice
                 machine.options, self._new_persona = options, persona or self._new_persona
                 self._input.choose_policy()
                 self._emit(SetSpeech(options.in_language(self._language)))
@@ -346,6 +376,25 @@ class Conversation:
         ):
             self._input.drive_reply(now, committed=isinstance(command, commands.Commit))
 
+    @property
+    def _say_must_follow(self) -> bool:
+        """It cannot join a cue's turn, nor one in a voice that has been replaced."""
+        in_old_voice = self._voice_changes and self._machine.agent_has_floor
+        return not self._script.is_streaming and bool(self._cue.cue or self._deferred.has_cue or in_old_voice)
+
+    def _begin_cue(self, cue: commands.Cue, now: float) -> None:
+        machine = self._machine
+        self._cue.begin(cue)
+        if isinstance(cue, commands.Play):  # an offline call has no time to fill
+            self._script.play(Sound(cue.sound, cue.loop and machine.options.realtime))
+        else:
+            self._script.announce(cue.text)
+        machine.protected = self._cue.is_protected
+        machine.say(begins=True)
+        self._input.drive_reply(now, committed=not machine.options.realtime)
+        if not machine.takes_turns:
+            self._awaited.begin()
+
     def _say(self, say: commands.Say) -> None:
         begins = self._script.utterance is None
         if self._script.say(say, audible=self._machine.state in AGENT_SPEAKING):
@@ -356,7 +405,7 @@ class Conversation:
         if machine.auto_responds and not self._chat_replies and not machine.options.tools:
             message = "A speech model cannot read text. Use a chat model, or turn auto_respond off and answer with say."
             return self._emit(ErrorEvent(code="text_unsupported", message=message))
-        if machine.agent_has_floor and machine.options.barge_in:
+        if machine.agent_has_floor and machine.options.barge_in and not machine.protected:
             machine.interrupt()
         machine.begin_user_turn(machine.now_ms)
         self._typed = typed
@@ -409,6 +458,7 @@ class Conversation:
         if self._pending and not machine.stepping:  # the agent lost the floor before this frame's step
             frame, self._pending = self._pending, None
             self._route(frame)
+        machine.protected = self._cue.is_protected
         if not machine.agent_has_floor:
             self._between_replies()
 
@@ -428,13 +478,15 @@ class Conversation:
         self._private.boundary(event)
         self._machine.private = self._user.hidden = self._private.hides_user
         if event.kind == "user_ended" and (typed := self._typed):
-            said = TranscriptEvent(text=typed.text, role="user", turn_id=event.turn_id, final=True)
+            private = self._private.covers(event.turn_id)
+            said = TranscriptEvent(text=typed.text, role="user", turn_id=event.turn_id, final=True, private=private)
             self._emit(typed if self._setup.transcribed else said)
             self._typed = None
         if event.kind in ("interrupted", "agent_ended"):
             self._playback.fade_out()
         self._emit(event)
         self._playback.boundary(event, status.undelivered_frames)
+        self._cue.boundary(event, self._playback.latest_words)
         if event.kind == "user_started":
             self._user.begin_turn(self._hearing.frames_since(event.at_ms))
         elif event.kind == "agent_ended":
@@ -452,7 +504,7 @@ class Conversation:
             case Notice.USER_SPEAKING if self._chat_replies:  # and so is one begun at their last pause
                 self._emit(ReplyCancelled())
             case Notice.USER_PAUSED if self._chat_replies:
-                self._emit(UserPaused(options.prompt, machine.auto_responds and not self._script.utterance))
+                self._emit(UserPaused(options, machine.auto_responds and not self._script.utterance))
             case Notice.CLASSIFY_PAUSE:
                 self._emit(ClassifyPause(machine.verdicts.number))
             case Notice.CLASSIFY_OVERLAP:
@@ -460,6 +512,7 @@ class Conversation:
                 self._emit(ClassifyOverlap(machine.verdicts.number, frames, machine.voice.paused))
             case Notice.REPLY_WANTED:
                 self._failures.reply_began()
+                self._awaited.app_leads = self._cue.cue is not None
                 self._between_replies()
                 self._deferred.wants_reply &= self._script.utterance is not None
                 self._emit(ReplyRequested(machine.requested))
@@ -467,10 +520,11 @@ class Conversation:
                 if self._chat_replies and not self._script.utterance:
                     self._deferred.results = ""  # the chat model is about to give them afresh
                     self._script.expect_answer(machine.replies)
-                    self._emit(ReplyWanted(machine.replies, options.prompt, machine.requested, settings))
+                    self._emit(ReplyWanted(machine.replies, options, machine.requested, settings))
 
     def _stop_script(self) -> None:
         self._script.stop()
+        self._cue.script_stopped()
         self._private.script_stopped(more_to_say=bool(self._deferred))
 
     def _between_replies(self) -> None:
@@ -480,4 +534,4 @@ class Conversation:
         self._user.release(SPAN_FRAMES if goes_on else 1)  # the core would wait for as many
         if self._new_persona is not None:
             self._emit(SetPersona(self._new_persona))
-            self._new_persona = None
+            self._new_persona, self._voice_changes = None, False

@@ -31,6 +31,8 @@ class Hearing:
             frame.speech_ms = self._echo.hear(frame.pcm, loudness, frame.speech_ms)
         if machine.capabilities.voices and not self._caller.hear(loudness, frame.speech_ms, machine.state):
             frame.speech_ms = 0
+        if machine.protected:
+            frame.speech_ms = 0
         self._pass_time(frame)
         self._user.hear(frame, self.frames_since(machine.voice.onset_ms) if machine.voice.length_ms else 0)
 

@@ -41,6 +41,8 @@ class TurnMachine:
         self.replies = 0  # times that the agent has been asked to speak
         self.requested = False  # the app asked for the reply that is wanted
         self.private = False  # the user's turn is, so no reply follows from it
+        self.asking = False  # the app has asked the user something, so their turns are its to deal with
+        self.protected = False  # nothing may stop what the agent is saying, and the user is not heard
         self._script, self._silence_ms = script, silence_ms
         self._outcomes: list[TurnEvent | WarningEvent | Notice] = []
         self._user_turn = self._agent_turn = 0  # the latest of each; ids count from 1 and are never shared
@@ -63,7 +65,7 @@ class TurnMachine:
 
     @property
     def auto_responds(self) -> bool:
-        return self.options.auto_respond and not self.private
+        return self.options.auto_respond and not (self.private or self.asking or self.protected)
 
     @property
     def agent_has_floor(self) -> bool:
@@ -104,7 +106,9 @@ class TurnMachine:
 
     @property
     def held(self) -> bool:
-        return self._yielding or (not self.agent_has_floor if self.takes_turns else self._hold_ms > 0)
+        if self.takes_turns or (self.asking and not self.agent_has_floor):
+            return self._yielding or not self.agent_has_floor
+        return self._yielding or self._hold_ms > 0
 
     @property
     def gain(self) -> float:
@@ -114,7 +118,7 @@ class TurnMachine:
 
     @property
     def directive(self) -> Directive:
-        if self.held:
+        if self.held or self._script.sound:
             return Directive.HOLD
         return Directive.SAY if self._scripted else Directive.START if self._kick else Directive.FREE
 

@@ -33,9 +33,11 @@ class AgentTurn:
 
 
 class Playback:
-    def __init__(self, takes_turns: bool, paced: bool, emit: Callable[[Event], None]) -> None:
+    def __init__(
+        self, takes_turns: bool, paced: bool, emit: Callable[[Event], None], is_private: Callable[[int], bool]
+    ) -> None:
+        self._is_private = is_private
         self.echo = EchoGate()
-        self.has_spoken = False
         self._takes_turns, self._paced, self._emit = takes_turns, paced, emit
         self._turns: deque[AgentTurn] = deque(maxlen=KEPT_TURNS)
         self._turn: AgentTurn | None = None  # the latest, while it lasts
@@ -85,7 +87,11 @@ class Playback:
             self._transcribe(turn)
 
     def _transcribe(self, turn: AgentTurn) -> None:
-        self._emit(TranscriptEvent(text=turn.heard(), role="agent", turn_id=turn.id, final=True))
+        private = self._is_private(turn.id)
+        self._emit(TranscriptEvent(text=turn.heard(), role="agent", turn_id=turn.id, final=True, private=private))
+
+    def latest_words(self) -> str:
+        return self._turns[-1].heard()
 
     def silence(self) -> None:
         """A frame went by with no output."""
@@ -103,7 +109,6 @@ class Playback:
             for _ in range(min(output.withdrawn, len(turn.pieces))):
                 turn.pieces.pop()
             turn.length_ms += FRAME_MS
-            self.has_spoken |= input_index >= 0 or self._index > 0
         if output.text:
             self._emit(TextEvent(text=output.text, turn_id=turn_id, at_ms=at_ms))
         self._last = self._send(pcm, input_index, at_ms, trace, output.codes)

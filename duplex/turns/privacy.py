@@ -24,6 +24,9 @@ class PrivateTurns:
     def hides_user(self) -> bool:
         return bool(self._blocks or self.holds_audio or (self._user_turn and self._user_turn in self._private))
 
+    def covers(self, turn_id: int) -> bool:
+        return turn_id in self._private
+
     def obey(self, command: BeginPrivate | EndPrivate, now_ms: int, has_uncommitted: bool) -> None:
         if isinstance(command, BeginPrivate):
             self._blocks += 1

@@ -1,13 +1,34 @@
 """The one owner of scripted speech: text that the app gives with `say`, or that a chat model answers with."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from duplex.commands import AnswerText, Say
 from duplex.events import ErrorEvent, ReplyCancelled, SayCancelled
-from duplex.frames import FRAME_MS
+from duplex.frames import FRAME_MS, FRAME_SAMPLES
+from duplex.models.base import Output
 from duplex.options import MAX_TEXT_CHARS
+from duplex.streaming.pcm import from_int16
 from duplex.turns.values import Apologise, Outcome, Progress, Speak, StopSpeaking
+
+
+class Sound:
+    """It takes the place of the model's frames."""
+
+    def __init__(self, samples: bytes, loops: bool) -> None:
+        self._samples, self._at = np.frombuffer(samples, "<i2"), 0
+        self._end = math.inf if loops else len(self._samples)
+
+    def stop(self) -> None:
+        self._end = min(self._end, self._at + FRAME_SAMPLES)
+
+    def next_frame(self) -> Output:
+        places, self._at = np.arange(self._at, self._at + FRAME_SAMPLES), self._at + FRAME_SAMPLES
+        pcm = from_int16(self._samples[places % len(self._samples)] * (places < self._end))
+        return Output(pcm, finished=self._at >= self._end)
 
 
 @dataclass
@@ -17,6 +38,7 @@ class Utterance:
     final: bool = False  # all of its text has come
     waited_ms: int = 0  # for more text, with none left to say
     tail_ms: int = 0  # since its last word
+    sound: Sound | None = None
 
 
 class Script:
@@ -31,7 +53,16 @@ class Script:
     @property
     def saying(self) -> bool:
         """Whether any words are still to come."""
-        return self.utterance is not None and (not self.utterance.final or self.progress.to_say > 0)
+        return self.utterance is not None and (not self.utterance.final or self.progress.to_say > 0 or bool(self.sound))
+
+    @property
+    def sound(self) -> Sound | None:
+        return self.utterance.sound if self.utterance else None
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether the next `Say` is more of one that it has had the start of."""
+        return self._discarding or (self.utterance is not None and not (self.utterance.final or self.is_answer))
 
     @property
     def needs_text(self) -> bool:
@@ -65,6 +96,13 @@ class Script:
         self.utterance = Utterance(say.id, is_answer=False, final=say.final)
         self._speak(text, say.final)
         return bool(text.strip())
+
+    def announce(self, text: str) -> None:
+        self.utterance = Utterance(None, is_answer=False, final=True)
+        self._speak(text, final=True)
+
+    def play(self, sound: Sound) -> None:
+        self.utterance = Utterance(None, is_answer=False, final=True, sound=sound)
 
     def expect_answer(self, reply: int) -> None:
         self.utterance = Utterance(reply, is_answer=True)

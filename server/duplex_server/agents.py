@@ -61,8 +61,8 @@ class AgentLink(Link):
     """The agent's side of a call. It gets every event but the audio, which is the caller's, in a queue of its own."""
 
     def __init__(self, call: CallHandle) -> None:
-        super().__init__(Outbox(PATIENT_EVENTS, live=False))
-        self.id, self.call = call.id, call
+        super().__init__(Outbox(PATIENT_EVENTS, live=False), call.options)
+        self.id, self.call, self.calls_outbox = call.id, call, call.outbox
         self._tools_running, self._call_is_over = 0, False
         call.outbox.observers.append(self._take)
 

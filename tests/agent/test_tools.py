@@ -200,7 +200,7 @@ async def test_a_clients_tool_runs_once_across_a_resume():
 
 async def test_time_that_a_client_is_away_does_not_count_against_its_tool(monkeypatch):
     monkeypatch.setattr("duplex.agent.toolbox.REMOTE_GRACE_S", 0)
-    monkeypatch.setattr("duplex.agent.toolbox.TICK_S", 0.01)
+    monkeypatch.setattr("duplex.tools.TICK_S", 0.01)
     told = []
     away = SimpleNamespace(id="", away=True, tell=told.append, instruct=lambda command: None)
     toolbox = Toolbox(away, History(), EngineTools(), lambda: None)

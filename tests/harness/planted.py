@@ -137,7 +137,8 @@ class PlantedCall:
             self.tell("user_ended", self.user)
             self.user = 0
             if plan.fault != "never answers" and self.number <= plan.answered_calls:
-                self.post(wire.message("timing", stages={"chat": 300, "voice": 40})) if self.route == "duplex" else None
+                if self.route == "duplex":
+                    self.post(wire.message("timing", turn_id=self.turn_id + 1, stages={"chat": 300, "voice": 40}))
                 self.agent, self.turn_id, self.left = self.turn_id + 1, self.turn_id + 1, plan.reply_frames
                 self.tell("agent_started", self.agent)
         if not (plan.fault == "skips input" and self.inputs % 10 == 0):

@@ -78,7 +78,8 @@ class Native(Dialect):
             case "turn":
                 trace.add_boundary(now, turn_event(message["kind"], int(message["turn_id"]), int(message["at_ms"])))
             case "timing":
-                trace.stages.append({str(stage): float(ms) for stage, ms in message["stages"].items()})
+                stages = {str(stage): float(ms) for stage, ms in message["stages"].items()}
+                trace.stages.setdefault(int(message["turn_id"]), stages)
             case "warning":
                 trace.warnings.add(str(message["code"]))
             case "error" | "fatal":

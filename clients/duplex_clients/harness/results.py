@@ -81,7 +81,7 @@ def collect(load: Load, traces: list[Trace]) -> Results:
 
 def _stages(traces: list[Trace]) -> Results:
     """A reply that skipped a stage spent 0 ms in it."""
-    replies = [stages for trace in traces for stages in trace.stages]
+    replies = [stages for trace in traces for stages in trace.stages.values()]
     names = [name for name in STAGES if any(name in stages for stages in replies)]
     return {name: summary([stages.get(name, 0) for stages in replies]) for name in names}
 

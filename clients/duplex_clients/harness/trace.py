@@ -53,7 +53,7 @@ class Trace:
     marks: list[CallerSpeech] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
     boundaries: list[Boundary] = field(default_factory=list)
-    stages: list[dict[str, float]] = field(default_factory=list)  # of each reply, in ms, as the server timed them
+    stages: dict[int, dict[str, float]] = field(default_factory=dict)  # up to each turn's first sound, in ms
     warnings: set[str] = field(default_factory=set)
     failure: str | None = None
     last_sound: float = -np.inf  # when the latest audible output arrived

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 from duplex.backends.llm.base import DEFAULT_PROMPT, Chat, ChatRequest, Finish, ToolCall
-from duplex.backends.llm.templates import SYSTEM_ROLES
+from duplex.backends.llm.templates import REFERENCE, SYSTEM_ROLES
 from duplex.errors import DuplexError
 from duplex.options import is_text
 from duplex.system.process import TRIES, ModelProcess
@@ -27,9 +27,15 @@ class AppChat(Chat):
         self._answerer, self._timeout_s = answerer, timeout_s
 
     async def stream(self, request: ChatRequest) -> AsyncGenerator[str, None]:
-        roles = (*SYSTEM_ROLES, "user", "assistant")
-        said = [each for each in request.messages if each["role"] in roles and each.get("content")]
-        pieces = self._answerer([{"role": each["role"], "content": each["content"]} for each in said])
+        roles = (*SYSTEM_ROLES, "user", "assistant", REFERENCE)
+        said = [
+            (each["role"], each["content"])
+            for each in request.messages
+            if each["role"] in roles and each.get("content")
+        ]
+        pieces = self._answerer(
+            [{"role": "user" if role == REFERENCE else role, "content": text} for role, text in said]
+        )
         try:
             with contextlib.suppress(StopAsyncIteration):
                 while is_text(piece := await _within(self._timeout_s, anext(pieces), "The answerer")):

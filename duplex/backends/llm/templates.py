@@ -12,6 +12,7 @@ from duplex.errors import DuplexError
 from duplex.tools import parse_arguments
 
 SYSTEM_ROLES = ("system", "developer")
+REFERENCE = "reference"  # the role of passages. They go with the user's words, but nobody said them
 OPENING = "Hello."  # the user's words before a greeting
 CONTINUING = "Go on."  # and when the agent is asked to speak twice running
 AFTER_TOOLS = "One moment."  # the agent's, when the user spoke before it had given a tool's result
@@ -29,6 +30,7 @@ def for_template(history: list[Message], supports_tools: bool) -> list[Message]:
             continue
         if not text and not calls:
             continue
+        role = "user" if role == REFERENCE else role
         if role in SYSTEM_ROLES:
             role, text = ("system", text) if last == "system" else ("user", _note(text))
         if (last, role) == ("system", "assistant"):

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from duplex.commands import Request
 from duplex.errors import DuplexError
-from duplex.events import ClientEvent, ErrorEvent, WireEvent
+from duplex.events import ClientEvent, ErrorEvent, Finished, WireEvent
 from duplex.streaming import wire
 from duplex.streaming.buffers import INBOX_ITEMS
 from duplex_server.gateway import Caller, CallRequest, Gateway
@@ -22,6 +23,7 @@ class NativeProtocol(Protocol):
     def __init__(self, gateway: Gateway, caller: Caller, query: Mapping[str, str]) -> None:
         super().__init__(gateway, caller)
         self._query = query
+        self._requests: set[str] = set()  # its own, as opposed to an agent's
 
     def expected_options(self) -> dict[str, Any] | None:
         """Options come after the handshake. With no hint in the URL, assume what is easiest to admit."""
@@ -45,7 +47,9 @@ class NativeProtocol(Protocol):
 
     def receive(self, message: dict[str, Any] | bytes) -> Actions:
         if isinstance(message, dict):
-            yield wire.decode_command(message)
+            if isinstance(command := wire.decode_command(message), Request):
+                self._requests.add(command.id)
+            yield command
             return
         wire.check_whole_samples(message, self._encoding)
         for piece in pieces(message, self._bytes_per_s):
@@ -55,6 +59,10 @@ class NativeProtocol(Protocol):
         yield ErrorEvent(code=error.code, message=error.message)
 
     def take_event(self, event: ClientEvent) -> None:
+        if isinstance(event, Finished):
+            if event.id not in self._requests:
+                return
+            self._requests.remove(event.id)
         if isinstance(event, WireEvent):
             self.outgoing.append(wire.encode_event(event, self._encoding))
 

@@ -4,7 +4,8 @@ import { NAMES } from "./record.js";
 
 const MOST_ROWS = 500;
 const STAGES = {
-  endpointing: "end of turn", queue: "queue", transcription: "transcription", app: "app", chat: "chat model", tools: "tools", voice: "voice",
+  endpointing: "end of turn", queue: "queue", transcription: "transcription", floor: "earlier speech", app: "app",
+  knowledge: "knowledge", chat: "chat model", tools: "tools", voice: "voice",
 };
 
 export class Transcript {
