@@ -13,6 +13,7 @@ from duplex.errors import DuplexError
 
 PATH = "/v1/twilio"
 SIGNATURE_HEADER = "X-Twilio-Signature"
+TEST_HEADER = "X-Duplex-Test"  # on a stream from `duplex test`
 MEDIA_FORMAT = {"encoding": "audio/x-mulaw", "sampleRate": 8000, "channels": 1}
 BYTES_PER_MS = 8
 OPTION_PREFIX = "option."  # a custom parameter that is a session option, and not metadata
@@ -29,6 +30,12 @@ CALL_FIELDS = {  # of Twilio's form, and their names in `metadata`
     "AnsweredBy": "answered_by",
 }
 PHONE_FIELDS = ("call_sid", "account_sid", *CALL_FIELDS.values())
+
+
+def e164(text: object) -> str | None:
+    """A phone number, from the ways in which people write it."""
+    number = re.sub(r"\(0\)|[\s().\-\u2010-\u2015\u202a-\u202e]", "", text) if isinstance(text, str) else ""
+    return number if re.fullmatch(r"\+[1-9][0-9]{6,14}", number) else None
 
 
 def without_phone_fields(metadata: Mapping[str, str]) -> dict[str, str]:

@@ -10,10 +10,11 @@ import soundfile
 from duplex import DuplexError, ToolEvent
 from duplex_clients.cli.main import main
 from duplex_clients.conversations.caller import SETTLE_S
-from duplex_clients.conversations.checks import Observed, contains, missing, wrong
+from duplex_clients.conversations.checks import Observed, Transferred, contains, missing, wrong
 from duplex_clients.conversations.script import Expectation, ToolUse, read_script
 from tests.agent.test_answering import ONE, TWO, Echo, answering
 from tests.agent.test_tools import with_chat
+from tests.support.carrier import PUBLIC_URL, SIGNED, TOKEN
 from tests.support.chat_server import call
 from tests.support.scripted import ScriptedModel
 from tests.support.server import serving
@@ -114,6 +115,78 @@ tests:
     assert status == 1 and "never to say 'sorry'" in out and "never to say 'w29'" in out, out
 
 
+PHONE = """
+tests:
+  - name: Keys
+    phone: +1 (202) 555-0123
+    options: {metadata: {branch: yes}}
+    steps:
+      - expect: {says: twilio 12025550123 yes guest, hangs_up: no}
+      - expect: {says: Which desk, within_ms: 10000}
+      - play: two.wav
+        expect: {hears: two, tool: {name: book, arguments: {hour: 9}}}
+      - press: "4-2 #"
+        expect: {says: Through to 42}
+      - expect: {transfers_to: +1 202 555 0142}
+  - name: Machine
+    phone: {answered_by: machine_start}
+    steps: [expect: {says: machine_start, hangs_up: Yes}]
+  - name: Refused
+    phone: yes
+    steps: [type: Hello]
+"""
+
+
+async def switchboard(call):
+    if machine := call.identity.get("answered_by"):
+        async with call.answer(greeting=machine):
+            return
+    if "branch" not in call.metadata:
+        return call.refuse("Closed.")
+    notice = f"{call.protocol} {call.identity['from']} {call.metadata['branch']} {'' if call.trusted else 'guest'}."
+    async with call.answer(greeting=notice, tools=[book]) as session:
+        await session.say("Which desk?", when="pause")
+        keys = ""
+        async for event in session:
+            keys += event.digit if event.type == "dtmf" else ""
+            if keys.endswith("#"):
+                await session.say(f"Through to {keys}.")
+                return await call.transfer(f"+120255501{keys[:-1]}")
+
+
+def test_it_calls_as_a_phone(tmp_path, monkeypatch, capsys):
+    soundfile.write(tmp_path / "two.wav", TWO, 24_000)
+    (tmp_path / "t.yaml").write_text(PHONE)
+    engine = with_chat({"two": [call("book", day="Friday", hour=9)]})
+    monkeypatch.setattr("duplex_clients.cli.test.Engine", lambda model, **settings: engine)
+    assert main(["test", str(tmp_path / "t.yaml"), f"--agent={__file__}:switchboard"]) == 1
+    out = capsys.readouterr().out
+    assert "pass  Keys" in out and "pass  Machine" in out and "Closed. (refused)" in out, out
+
+
+def test_a_running_server_shows_a_phone_calls_events_only_to_its_key(tmp_path, capsys):
+    (tmp_path / "t.yaml").write_text("tests: [{name: a, phone: yes, steps: [{type: no, expect: {hangs_up: yes}}]}]")
+    with serving(with_chat({"no": ["Bye."]}, agent=agent), api_keys=("k",), **SIGNED) as server:
+        flags = f"--url={server.url}", f"--twilio-auth-token={TOKEN}", f"--public-url={PUBLIC_URL}"
+        statuses = [main(["test", str(tmp_path / "t.yaml"), *flags, f"--api-key={key}"]) for key in ("k", "wrong")]
+    assert statuses == [0, 1] and "(unauthorized)" in capsys.readouterr().out
+
+
+def test_yes_and_no_are_flags_only_where_a_flag_belongs(tmp_path):
+    expect = "{says: no, interrupted: NO, hangs_up: yes, tool: {name: a, arguments: {phone: yes, urgent: yes}}}"
+    (tmp_path / "t.yaml").write_text(f"tests: [{{name: no, phone: no, steps: [{{say: yes, expect: {expect}}}]}}]")
+    [test] = read_script(tmp_path / "t.yaml").tests
+    [step] = test.steps
+    assert (test.name, test.phone, step.say, step.expect.interrupted) == ("no", None, "yes", False)
+    used = ToolEvent(name="a", arguments={"phone": "yes", "urgent": True}, result="", error=None)
+    assert step.expect.hangs_up and not missing(step.expect, Observed({1: "No."}, tools=[used], hung_up=True))
+
+
+def test_a_turn_that_one_step_needed_does_not_count_for_the_next():
+    seen = Observed({1: "This call", 2: "is recorded.", 3: "Who is calling?"})
+    assert [list(seen.turns_after(phrases)) for phrases in (["recorded"], ["who"], [])] == [[3], [], [2, 3]]
+
+
 @pytest.mark.parametrize(
     ("expect", "seen"),
     [
@@ -125,6 +198,10 @@ tests:
         ({"interrupted": True}, {}),
         ({"interrupted": False}, {"interrupted": True}),
         ({"hangs_up": True}, {}),
+        ({"hangs_up": False}, {"hung_up": True}),
+        ({"hangs_up": True}, {"hung_up": True, "transfer": Transferred("+12025550142")}),
+        ({"transfers_to": "+12025550142"}, {"hung_up": True}),
+        ({"transfers_to": "+12025550142"}, {"transfer": Transferred("+12025550143")}),
         ({"never_tool": "book"}, {"tools": [ToolEvent(name="book", arguments={}, result="", error=None)]}),
         ({"tool": ["book", "book"]}, {"tools": [ToolEvent(name="book", arguments={}, result="", error=None)]}),
         ({"tool": "book"}, {"tools": [ToolEvent(name="book", arguments={}, result=None, error="Boom")]}),
@@ -154,6 +231,10 @@ def test_words_match_whatever_their_case_and_punctuation():
         ("- say: Note: this", "Line 4"),
         ("-\tsay: Hi\n\texpect: x", "Indent with spaces"),
         ("- {type: a, expect: {within_ms: 2s}}", "within_ms"),
+        ("- press: 1", "need `phone: yes`"),
+        ("- press: one", "press"),
+        ("- expect: {transfers_to: 555 0142}", "country code"),
+        ("- expect: {hangs_up: maybe}", "hangs_up"),
         ("[]", "length >= 1"),
     ],
 )

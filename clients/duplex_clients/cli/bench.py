@@ -6,12 +6,12 @@ import contextlib
 import dataclasses
 import gc
 import json
-import os
 import sys
 from pathlib import Path
 
 from duplex import DuplexError
 from duplex.frames import FRAME_S
+from duplex_clients.cli.flags import add_access_arguments
 from duplex_clients.cli.loop import run_fast
 from duplex_clients.cli.recordings import replacing
 from duplex_clients.cli.values import not_negative, positive
@@ -49,10 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="URL",
         help="such as ws://localhost:8998; the path of another route, such as /v1/twilio, picks its protocol",
     )
-    add("--api-key", metavar="KEY", default=os.environ.get("DUPLEX_API_KEY"))
-    token, public_url = os.environ.get("DUPLEX_TWILIO_AUTH_TOKEN"), os.environ.get("DUPLEX_PUBLIC_URL")
-    add("--twilio-auth-token", metavar="TOKEN", default=token, help="sign calls to /v1/twilio with this")
-    add("--public-url", metavar="URL", default=public_url, help="the server's, if the URL that you call is another")
+    add_access_arguments(parser)
     add("--sessions", type=positive(int), default=1, metavar="N", help="callers at once (default: 1)")
     add("--duration", type=positive(float), metavar="S", help="seconds for each caller (default: 30; long: 300)")
     add("--scenario", choices=list(SCENARIOS), default="steady")
@@ -88,7 +85,7 @@ def run(arguments: argparse.Namespace) -> int:
         {name: value for name in ("mode", "prompt", "voice") if (value := getattr(arguments, name)) is not None},
         Speech(arguments.audio),
         arguments.api_key,
-        arguments.twilio_auth_token and arguments.twilio_auth_token.split(",")[0].strip(),
+        arguments.twilio_auth_token,
         arguments.public_url,
     )
     limits = {key: value for key, _ in LIMITS.values() if (value := getattr(arguments, key)) is not None}

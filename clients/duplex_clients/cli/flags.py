@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,18 @@ def add_options(parser: argparse._ActionsContainer, kind: type, tag: str | None 
 def given_options(arguments: argparse.Namespace, kind: type) -> dict[str, Any]:
     given = {name: getattr(arguments, name, None) for name, option in declared(kind).items() if option.flag}
     return {name: value for name, value in given.items() if value is not None}
+
+
+def add_access_arguments(parser: argparse.ArgumentParser) -> None:
+    """For calling a server. Its own variables are the defaults, and of several tokens the first is used."""
+    for flag, metavar, meaning in (
+        ("--api-key", "KEY", "the server's key"),
+        ("--twilio-auth-token", "TOKEN", "sign calls to /v1/twilio with this"),
+        ("--public-url", "URL", "the server's, if the URL that you call is another"),
+    ):
+        default = os.environ.get("DUPLEX" + flag[1:].upper().replace("-", "_"))
+        parse = (lambda tokens: tokens.split(",")[0].strip()) if metavar == "TOKEN" else str
+        parser.add_argument(flag, metavar=metavar, default=default, type=parse, help=meaning)
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:

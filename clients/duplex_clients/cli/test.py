@@ -3,7 +3,7 @@
 import argparse
 import asyncio
 import contextlib
-import os
+import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,13 @@ from duplex import DuplexError, DuplexSession, Engine
 from duplex.backends.tts.local import PiperSpeaker
 from duplex.frames import Pcm
 from duplex.options import EngineOptions
-from duplex_clients.cli.flags import add_engine_arguments, engine_settings
+from duplex_clients.cli.flags import add_access_arguments, add_engine_arguments, engine_settings
 from duplex_clients.cli.recordings import replacing
 from duplex_clients.conversations.caller import Caller, Outcome
 from duplex_clients.conversations.junit import junit
+from duplex_clients.conversations.phone import PhoneCall
 from duplex_clients.conversations.script import TestCase, TestFile, read_script
+from duplex_clients.harness.dialects import Access
 from duplex_clients.harness.scenarios import spoken_part
 from duplex_clients.terminal import printable
 
@@ -47,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("files", nargs="+", type=Path, metavar="FILE", help="conversations, in YAML")
     add("--url", help="call a running server, and not one in this process")
-    add("--api-key", metavar="KEY", default=os.environ.get("DUPLEX_API_KEY"), help="that server's key")
+    add_access_arguments(parser)
     add("--agent", metavar="FILE:NAME", help="the agent to serve in this process, in place of the file's")
     add("--junit", type=Path, metavar="FILE", help="write the results as JUnit XML")
     add_engine_arguments(parser)
@@ -102,12 +104,15 @@ async def _run_all(
 ) -> dict[str, list[Outcome]]:
     suites: dict[str, list[Outcome]] = {str(path): [] for path in scripts}
     engine = None if arguments.url else Engine(arguments.model, **engine_settings(arguments))
+    access = Access(arguments.api_key, arguments.twilio_auth_token, arguments.public_url)
+    if engine:  # phone calls are signed, since only then does the agent have their `identity`
+        access = Access(None, secrets.token_hex(16), "https://duplex.invalid")
     async with engine or contextlib.nullcontext():
         for path, script in scripts.items():
             agent = WatchedAgent(own) if (own := agents[path]) else None
-            async with _serving(engine, agent) if engine else contextlib.nullcontext(arguments.url) as url:
+            async with _serving(engine, agent, access) if engine else contextlib.nullcontext(arguments.url) as url:
                 for test in script.tests:
-                    session = DuplexSession.connect(url, api_key=arguments.api_key, **_options(test))
+                    session = _call(url, access, test)
                     suites[str(path)].append(outcome := await Caller(session, test, speech[path]).run())
                     if agent and agent.lacks_tools:
                         raise DuplexError("tools_unsupported", NO_TOOLS)
@@ -115,17 +120,22 @@ async def _run_all(
     return suites
 
 
-def _options(test: TestCase) -> dict[str, object]:
-    return msgspec.structs.asdict(test.options) | {"transcribe": any(step.expect.hears for step in test.steps) or None}
+def _call(url: str, access: Access, test: TestCase) -> DuplexSession | PhoneCall:
+    options = msgspec.structs.asdict(test.options)
+    options["transcribe"] = any(step.expect.hears for step in test.steps) or None
+    if test.phone:
+        return PhoneCall(url, access, test.phone, options)
+    return DuplexSession.connect(url, api_key=access.api_key, **options)
 
 
 @contextlib.asynccontextmanager
-async def _serving(engine: Engine, agent: AgentFunction | None) -> AsyncIterator[str]:
+async def _serving(engine: Engine, agent: AgentFunction | None, access: Access) -> AsyncIterator[str]:
     """The real server on a loopback port, so that a test takes the same path here as with --url."""
     from duplex_server.serve import Server, bind
     from duplex_server.settings import Settings
 
-    server = Server(engine, Settings(), agent)
+    settings = Settings(public_url=access.public_url, twilio_auth_tokens=(access.twilio_auth_token or "",))
+    server = Server(engine, settings, agent)
     await server.gateway.warm_up()
     with bind("127.0.0.1", 0) as listener:
         serving = asyncio.create_task(server._serve([listener]))  # `serve` would take Ctrl-C for itself

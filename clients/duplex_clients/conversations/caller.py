@@ -11,12 +11,14 @@ import numpy as np
 
 from duplex import DuplexError, DuplexSession, Event
 from duplex.frames import FRAME_S, FRAME_SAMPLES, SILENT_FRAME, Pcm
-from duplex_clients.conversations.checks import Observed, missing, wrong
-from duplex_clients.conversations.script import Step, TestCase
+from duplex_clients.conversations.checks import Observed, Transferred, missing, wrong
+from duplex_clients.conversations.phone import PhoneCall
+from duplex_clients.conversations.script import Step, TestCase, listed
 from duplex_clients.harness.trace import sound_in
 
 SETTLE_S = 1.0  # of quiet after a reply, in case more follows
 POLL_S = 0.02
+KEY_S = 0.1  # from one key to the next
 
 
 @dataclass
@@ -31,13 +33,14 @@ class Outcome:
 class Caller:
     """`speech` has the audio of each step that says or plays something, by the step's title."""
 
-    def __init__(self, session: DuplexSession, conversation: TestCase, speech: Mapping[str, Pcm]) -> None:
+    def __init__(self, session: DuplexSession | PhoneCall, conversation: TestCase, speech: Mapping[str, Pcm]) -> None:
         self._session, self._conversation, self._speech = session, conversation, speech
         self._seen = Observed()
         self._frames: deque[Pcm] = deque()  # still to be spoken
         self._spoke_until = self._active_at = 0.0
         self._agent_since: float | None = None  # while it is speaking
         self._user_is_speaking = False
+        self._delays_ms: dict[int, float] = {}  # of each of its turns
         self._failure: DuplexError | None = None
 
     async def run(self) -> Outcome:
@@ -69,10 +72,22 @@ class Caller:
             if differences:
                 outcome.differences = [f"Step {number} ({step.title}): {each}" for each in differences]
                 return
-            self._seen = Observed(hung_up=self._seen.hung_up)
+            if following:
+                self._seen = self._left_for(following, step)
+
+    def _left_for(self, following: Step, step: Step) -> Observed:
+        """A step lasts until the agent is quiet, so it may have seen what the next one listens for."""
+        seen, left = self._seen, Observed(hung_up=self._seen.hung_up)
+        if following.title != "listen":
+            return left
+        if following.expect.says:
+            left.said = seen.turns_after(listed(step.expect.says))
+            left.delay_ms = self._delays_ms.get(min(left.said, default=-1))
+        left.transfer = None if step.expect.transfers_to else seen.transfer
+        return left
 
     async def _act(self, step: Step) -> list[str]:
-        if not (step.type or step.say or step.play):
+        if step.title == "listen":
             return []
         if step.over_agent_ms is not None:
             if await self._until(lambda: self._agent_since is not None) and self._agent_since:
@@ -85,6 +100,12 @@ class Caller:
         if step.type:
             self._spoke_until = self._active_at = time.monotonic()
             await self._session.send_text(step.type)
+        elif step.press:
+            assert isinstance(self._session, PhoneCall)
+            for key in step.press.replace(" ", "").replace("-", ""):
+                await asyncio.sleep(KEY_S)
+                self._spoke_until = self._active_at = time.monotonic()
+                await self._session.press(key)
         else:
             pcm = self._speech[step.title]
             self._frames += list(np.pad(pcm, (0, -len(pcm) % FRAME_SAMPLES)).reshape(-1, FRAME_SAMPLES))
@@ -96,7 +117,8 @@ class Caller:
         """A step lasts until the agent has done what is expected and fallen quiet, unless the next talks over it."""
         expect, seen = step.expect, self._seen
         cuts_in = following is not None and following.over_agent_ms is not None
-        needs_reply = step.title != "listen" and step.over_agent_ms is None and not expect.hangs_up
+        leaves = expect.hangs_up or expect.transfers_to
+        needs_reply = step.title != "listen" and step.over_agent_ms is None and not leaves
         # Prohibitions are all met before anything has happened, so they wait for a turn to judge.
         awaits_turn = needs_reply or bool(expect.never_says or expect.never_tool)
         awaits_turn |= step.title == "listen" and not missing(expect, Observed())
@@ -145,13 +167,17 @@ class Caller:
         except DuplexError as error:
             self._failure = error
 
-    def _take(self, event: Event, now: float) -> None:
+    def _take(self, event: Event | Transferred, now: float) -> None:
         seen = self._seen
+        if isinstance(event, Transferred):
+            seen.transfer, self._active_at = event, now
+            return
         if event.type != "audio":
             self._active_at = now
         if event.type == "audio":
-            if seen.delay_ms is None and event.turn_id in seen.said and sound_in(event.pcm):
-                seen.delay_ms = max(0, now - self._spoke_until) * 1000
+            if event.turn_id in seen.said and sound_in(event.pcm):
+                delay_ms = self._delays_ms.setdefault(event.turn_id, max(0, now - self._spoke_until) * 1000)
+                seen.delay_ms = delay_ms if seen.delay_ms is None else seen.delay_ms
         elif event.type == "text" and event.turn_id in seen.said:
             seen.said[event.turn_id] += event.text
         elif event.type == "text" and seen.talked_over is not None:

@@ -4,12 +4,17 @@ import json
 import re
 import unicodedata
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from duplex import ToolEvent
-from duplex_clients.conversations.script import Expectation, ToolUse, listed
+from duplex.streaming.twilio import e164
+from duplex_clients.conversations.script import YES_NO, Expectation, ToolUse, listed
 
 UNSPACED = "\u0e00-\u0e7f\u3040-\u9fff"  # scripts that put no spaces between words
+
+
+class Transferred(NamedTuple):
+    to: str
 
 
 @dataclass
@@ -21,14 +26,22 @@ class Observed:
     errors: list[str] = field(default_factory=list)
     delay_ms: float | None = None  # from the end of the caller's words to the first sound of a new turn
     interrupted: bool = False
-    hung_up: bool = False
+    hung_up: bool = False  # or transferred the caller for good
+    transfer: Transferred | None = None
 
     def lines(self) -> list[str]:
         turns = [(turn, "heard", text) for turn, text in self.heard.items()]
         turns += [(turn, "agent", text) for turn, text in self.said.items()]
-        return [f"{who}: {text.strip()}" for _, who, text in sorted(turns)] + [
-            f"tool: {_shown(event.name, event.arguments)} -> {event.error or event.result}" for event in self.tools
-        ]
+        lines = [f"{who}: {text.strip()}" for _, who, text in sorted(turns)]
+        lines += [f"tool: {_shown(each.name, each.arguments)} -> {each.error or each.result}" for each in self.tools]
+        return lines + ([f"transfer: {self.transfer.to}"] if self.transfer else [])
+
+    def turns_after(self, phrases: list[str]) -> dict[int, str]:
+        """The agent's turns that follow the one by which it had said all of these."""
+        turns, text = dict(self.said), ""
+        while turns and not (text and all(contains(text, each) for each in phrases)):
+            text += " " + turns.pop(next(iter(turns)))
+        return turns
 
 
 def missing(expect: Expectation, seen: Observed) -> list[str]:
@@ -51,6 +64,8 @@ def missing(expect: Expectation, seen: Observed) -> list[str]:
         found.append("Expected the agent to be interrupted, and it was not.")
     if expect.hangs_up and not seen.hung_up:
         found.append("Expected the agent to hang up, and it did not.")
+    if expect.transfers_to and not seen.transfer:
+        found.append(f"Expected a transfer to {expect.transfers_to}, and there was none.")
     return found
 
 
@@ -72,6 +87,12 @@ def wrong(expect: Expectation, seen: Observed) -> list[str]:
         found.append(f"Expected a reply within {expect.within_ms:g} ms, and it took {seen.delay_ms:.0f} ms.")
     if expect.interrupted is False and seen.interrupted:
         found.append("Expected the agent to go on talking, and it was interrupted.")
+    if expect.hangs_up is False and seen.hung_up:
+        found.append("Expected the agent to stay on the line, and it did not.")
+    if seen.transfer and (wanted := expect.transfers_to) and seen.transfer.to != (e164(wanted) or wanted):
+        found.append(f"Expected a transfer to {wanted}, and got one to {seen.transfer.to}.")
+    if seen.transfer and expect.hangs_up and not expect.transfers_to:
+        found.append(f"Expected the agent to hang up, and it transferred the caller to {seen.transfer.to}.")
     return found
 
 
@@ -95,7 +116,9 @@ def _same(wanted: Any, got: Any) -> bool:
         return isinstance(got, dict) and all(name in got and _same(value, got[name]) for name, value in wanted.items())
     if isinstance(wanted, list):
         return isinstance(got, list) and len(wanted) == len(got) and all(map(_same, wanted, got))
-    if isinstance(got, int | float) and not isinstance(got, bool):
+    if isinstance(got, bool):
+        wanted = YES_NO.get(wanted.lower(), wanted)
+    elif isinstance(got, int | float):
         return bool(re.fullmatch(r"[-+]?\d+(\.\d*)?", wanted)) and float(wanted) == got
     return bool(wanted.casefold() == (got if isinstance(got, str) else json.dumps(got)).casefold())
 

@@ -37,6 +37,7 @@ class Twilio(Dialect):
     def __init__(self, trace: Trace, options: dict[str, Any]) -> None:
         super().__init__(trace, options)
         self._call_sid, self._stream_sid = (kind + secrets.token_hex(16) for kind in ("CA", "MZ"))
+        self.form = {"CallSid": self._call_sid, "Direction": "inbound", **NUMBERS}
         self._parameters: dict[str, str] = {}
         self._codec, self._packets = Codec("pcmu"), 0
         self._marks: deque[tuple[float, Any]] = deque()  # each with the time when playback reaches it
@@ -44,33 +45,49 @@ class Twilio(Dialect):
         self._turn_id, self._in_turn = 0, False
 
     async def connect(self, url: str, access: Access) -> ClientConnection:
+        options = {twilio.OPTION_PREFIX + name: str(value) for name, value in self.options.items()}
+        return await self.open_stream(await self.ring(url, access), options)
+
+    async def ring(self, url: str, access: Access) -> ElementTree.Element:
         """Requests go to the address that was given. The public URL is only what they are signed for."""
-        address = urlsplit(endpoint(url, self.path))
-        webhook = address._replace(scheme=address.scheme.replace("ws", "http"))
-        public = twilio.public_base(access.public_url or urlunsplit(webhook._replace(query=""))) + self.path
-        form = {"CallSid": self._call_sid, "Direction": "inbound", **NUMBERS}
+        self._address, self._token = urlsplit(endpoint(url, self.path)), access.twilio_auth_token
+        public = twilio.public_base(access.public_url or self._local(self.path).replace("ws", "http", 1)) + self.path
+        return await self.post(public + (self._address.query and f"?{self._address.query}"))
 
-        def signed(url: str, form: dict[str, str]) -> dict[str, str]:
-            token = access.twilio_auth_token
-            return {twilio.SIGNATURE_HEADER: twilio.signature(token, url, form.items())} if token else {}
+    async def post(self, url: str, **fields: str) -> ElementTree.Element:
+        """Ask for TwiML."""
+        form, local = self.form | fields, self._local(url).replace("ws", "http", 1)
+        return await asyncio.to_thread(_fetch, Request(local, urlencode(form).encode(), self._signed(url, form)))
 
-        headers = signed(public + (address.query and f"?{address.query}"), form)
-        stream = await asyncio.to_thread(_ring, Request(urlunsplit(webhook), urlencode(form).encode(), headers))
+    async def open_stream(
+        self,
+        document: ElementTree.Element,
+        parameters: dict[str, str],
+        api_key: str | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> ClientConnection:
+        if (stream := document.find("Connect/Stream")) is None:
+            raise DuplexError("connection_failed", "The server did not answer with TwiML that connects a stream.")
         self._parameters = {each.attrib["name"]: each.get("value", "") for each in stream.iter("Parameter")}
-        self._parameters |= {twilio.OPTION_PREFIX + name: str(value) for name, value in self.options.items()}
-        if access.twilio_auth_token:
-            self._parameters = twilio.sign_twilio_stream(access.twilio_auth_token, self._call_sid, self._parameters)
-        stream_url = stream.attrib["url"]
-        path = address.path + stream_url.partition(self.path)[2]
-        return await dial(urlunsplit(address._replace(path=path, query="")), None, signed(stream_url, {}))
+        self._parameters |= parameters
+        if self._token:
+            self._parameters = twilio.sign_twilio_stream(self._token, self._call_sid, self._parameters)
+        url = stream.attrib["url"]
+        return await dial(self._local(url), api_key, self._signed(url, {}) | (headers or {}))
 
-    def opening(self) -> list[str]:
+    def _local(self, url: str) -> str:
+        return urlunsplit(self._address._replace(query="")) + url.partition(self.path)[2]
+
+    def _signed(self, url: str, form: dict[str, str]) -> dict[str, str]:
+        return {twilio.SIGNATURE_HEADER: twilio.signature(self._token, url, form.items())} if self._token else {}
+
+    def opening(self, **more: Any) -> list[str]:
         start: dict[str, Any] = {"streamSid": self._stream_sid, "callSid": self._call_sid, "tracks": ["inbound"]}
-        start |= {"mediaFormat": twilio.MEDIA_FORMAT, "customParameters": self._parameters}
+        start |= {"mediaFormat": twilio.MEDIA_FORMAT, "customParameters": self._parameters, **more}
         connected = json.dumps({"event": "connected", "protocol": "Call", "version": "1.0.0"})
-        return [connected, self._message("start", start)]
+        return [connected, self.message("start", start)]
 
-    def _message(self, event: str, body: Any) -> str:
+    def message(self, event: str, body: Any) -> str:
         return twilio.message(event, self._stream_sid, **{event: body})
 
     def encode(self, frame: Pcm) -> list[str]:
@@ -79,11 +96,11 @@ class Twilio(Dialect):
         for start in range(0, len(audio), size):
             place = {"track": "inbound", "chunk": str(self._packets + 1), "timestamp": str(self._packets * PACKET_MS)}
             payload = base64.b64encode(audio[start : start + size]).decode()
-            messages.append(self._message("media", {**place, "payload": payload}))
+            messages.append(self.message("media", {**place, "payload": payload}))
             self._packets += 1
         now = (self.trace.ready or 0) + self._packets * PACKET_MS / 1000
         while self._marks and self._marks[0][0] <= now:
-            messages.append(self._message("mark", self._marks.popleft()[1]))
+            messages.append(self.message("mark", self._marks.popleft()[1]))
         return messages
 
     def take(self, data: str | bytes, now: float) -> None:
@@ -116,12 +133,11 @@ class Twilio(Dialect):
         self._in_turn = kinds[-1] == "agent_started"
 
 
-def _ring(request: Request) -> ElementTree.Element:
-    """The `Stream` in the webhook's TwiML."""
+def _fetch(request: Request) -> ElementTree.Element:
     shown = request.host.rpartition("@")[2]
     try:
         with urlopen(request, timeout=WEBHOOK_S) as response:
-            stream = ElementTree.fromstring(response.read(2**16)).find("Connect/Stream")
+            return ElementTree.fromstring(response.read(2**18))
     except HTTPError as error:
         with error:
             raise refusal(shown, error.code, error.read(2**16)) from None
@@ -129,7 +145,4 @@ def _ring(request: Request) -> ElementTree.Element:
         cause = getattr(error, "reason", None) or type(error).__name__
         raise DuplexError("connection_failed", f"Cannot connect to {shown} ({cause}).") from None
     except ElementTree.ParseError:
-        stream = None
-    if stream is None:
-        raise DuplexError("connection_failed", f"{shown} did not answer with TwiML that connects a stream.")
-    return stream
+        raise DuplexError("connection_failed", f"{shown} did not answer with TwiML that connects a stream.") from None

@@ -13,12 +13,13 @@ from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.websockets import WebSocket
 
 from duplex.errors import DuplexError
-from duplex.streaming.twilio import PATH, sign_twilio_stream
-from duplex_server.access import is_local
+from duplex.streaming.twilio import PATH, TEST_HEADER, sign_twilio_stream
+from duplex_server.access import check_key, is_local, is_trusted
 from duplex_server.driver import run_call
 from duplex_server.gateway import Caller, Gateway
 from duplex_server.protocols.twilio import parameters, twiml
 from duplex_server.protocols.twilio.protocol import TwilioProtocol
+from duplex_server.protocols.twilio.testing import TestedProtocol
 from duplex_server.routes.http import read_body
 from duplex_server.routes.signatures import check_signature, route_url
 from duplex_server.routes.sockets import serve_socket
@@ -79,7 +80,12 @@ def routes(gateway: Gateway) -> list[BaseRoute]:
     def protocol_for(socket: WebSocket) -> TwilioProtocol:
         check_signature(socket, gateway.settings)
         caller = Caller(trusted=not gateway.settings.twilio_auth_tokens and is_local(socket))
-        return TwilioProtocol(gateway, caller, socket.path_params.get("call_sid"), seals, next_steps.offer)
+        if is_test := TEST_HEADER in socket.headers:
+            check_key(socket, gateway.settings)
+            if not is_trusted(socket, gateway.settings):
+                raise DuplexError("unauthorized", "Only a server with an API key takes a test's call from elsewhere.")
+        kind = TestedProtocol if is_test else TwilioProtocol
+        return kind(gateway, caller, socket.path_params.get("call_sid"), seals, next_steps.offer)
 
     async def run(socket: Socket, protocol: TwilioProtocol) -> None:
         """The call counts as a connection until Twilio has its next step, so a draining server waits too."""

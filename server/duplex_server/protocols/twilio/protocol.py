@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from duplex.commands import Played, PressKey
+from duplex.commands import Played, PressKey, SendText
 from duplex.errors import DuplexError
 from duplex.events import AudioEvent, ClientEvent
 from duplex.options import SessionOptions
@@ -73,7 +73,7 @@ class TwilioProtocol(Protocol):
         super().__init__(gateway, caller)
         self.signed_sid, self._seals, self._next_step = signed_sid, seals, next_step
         self._codec, self._packets, self._queue = Codec("pcmu"), Packets(), PlayoutQueue(MARK_LAG_MS)
-        self._keys: deque[str] = deque(maxlen=MAX_EARLY_KEYS)
+        self._typed: deque[PressKey | SendText] = deque(maxlen=MAX_EARLY_KEYS)
         self._answered, self._bad_messages = False, 0
         self.call_sid = self._stream_sid = ""
         self._numbers = "", ""  # the caller's, and the one that they called
@@ -131,13 +131,13 @@ class TwilioProtocol(Protocol):
                 if (name := wire.typed(message.get("mark"), Mark).name).isdecimal():
                     self._queue.heard(int(name))
             case "dtmf":
-                self._keys.append(wire.typed(message.get("dtmf"), Dtmf).digit)
+                self._typed.append(PressKey(wire.typed(message.get("dtmf"), Dtmf).digit))
             case "stop":
                 raise HungUp
         if self._answered and (frames := self._packets.take_frames()):
             yield self._codec.decode(frames)
-        while self._answered and self._keys:
-            yield PressKey(self._keys.popleft())
+        while self._answered and self._typed:
+            yield self._typed.popleft()
 
     def refuse(self, error: DuplexError, message: Message | None) -> None:
         """Twilio takes no message but audio, marks and `clear`."""

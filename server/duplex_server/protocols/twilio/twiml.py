@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from duplex.errors import DuplexError
+from duplex.streaming.twilio import e164
 
 APOLOGY = "Sorry, we cannot take your call right now. Please try again later."
 A_NUMBER = 'a number with its country code, such as "+1 202 555 0123"'
@@ -49,20 +50,14 @@ def dial(to: str, caller_id: str | None, calling: str, called: str) -> bytes:
     verb = Element("Dial")
     if isinstance(to, str) and re.fullmatch(r"sips?:[!-~]{1,250}", to.strip()):
         SubElement(verb, "Sip").text = to.strip()
-    elif number := _number(to):
+    elif number := e164(to):
         SubElement(verb, "Number").text = number
-        if caller_id is None and calling and not _number(calling):
+        if caller_id is None and calling and not e164(calling):
             caller_id = called
     else:
         raise DuplexError("invalid_argument", f"transfer takes {A_NUMBER}, or a sip: address.")
     if caller_id is not None:
-        if not (shown := _number(caller_id)):
+        if not (shown := e164(caller_id)):
             raise DuplexError("invalid_argument", f"This transfer needs a caller_id of your account's: {A_NUMBER}.")
         verb.set("callerId", shown)
     return document(verb)
-
-
-def _number(text: object) -> str | None:
-    """In E.164, from the ways in which people write it."""
-    number = re.sub(r"\(0\)|[\s().\-\u2010-\u2015\u202a-\u202e]", "", text) if isinstance(text, str) else ""
-    return number if re.fullmatch(r"\+[1-9][0-9]{6,14}", number) else None
