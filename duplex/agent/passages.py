@@ -18,7 +18,7 @@ TITLE, TEXT, QUESTION = -1, 0, 7  # levels, beside Markdown's six of headings
 
 TOKEN = re.compile(r"[A-Za-z]{1,8}|\d{1,3}|\S")  # roughly as a chat model counts
 FRONT_MATTER = re.compile(r"\A\s*(---|\+\+\+) *\n(?=[\w-]+ *[:=])(.*?)\n\1 *$", re.DOTALL | re.MULTILINE)
-TITLE_FIELD = re.compile(r"""^title *[:=] *["']?(.*?)["']?$""", re.MULTILINE)
+TITLE_FIELD = re.compile(r"""^title *[:=] *["']?(.*?)["']? *$""", re.MULTILINE)
 UNSEEN = re.compile(r"<!--(?:(?!<!--).)*?-->|^<(script|style)\b(?:(?!<\1).)*?</\1>", re.DOTALL | re.MULTILINE)
 BLOCK_TAG = re.compile(r"</?(br|p|div|details|summary|h\d|hr|[ou]l|li|d[ltd]|table|thead|tbody|t[rhd])[\s/>]", re.I)
 INLINE_TAG = re.compile(r"</?(a|b|i|u|em|strong|span|code|kbd|small|su[bp]|img|font|center)[\s/>]", re.I)
@@ -158,4 +158,5 @@ def _parser() -> "MarkdownIt":
         from markdown_it import MarkdownIt
     except ModuleNotFoundError as error:
         raise needs_engine(error) from None
-    return MarkdownIt().enable("table").disable(["code", "html_block"])  # people indent prose, and wrap it in tags
+    parser = MarkdownIt(options_update={"maxNesting": 100}).enable("table")  # it drops whatever is deeper
+    return parser.disable(["code", "html_block"])  # people indent prose, and wrap it in tags

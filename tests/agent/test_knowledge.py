@@ -17,7 +17,7 @@ from duplex.backends.embedder import unit
 from duplex.errors import DuplexError
 
 CAFE = """---
-title: "Café"
+title: "Café"\x20
 draft: false
 ---
 # Café
