@@ -1,4 +1,4 @@
-"""Reads a caller's answer for its digits, or for a yes or a no. Number words are English, and numerals any language's."""
+"""Reads a caller's answer for its digits, or for a yes or a no. Number words count only in English."""
 
 import itertools
 import re
