@@ -64,7 +64,9 @@ async def converse(url, turns):
         listening = asyncio.create_task(listen())
         while not listening.done():
             asked_at = time.monotonic()
-            while speaking or time.monotonic() < (active_at + QUIET_S if active_at > asked_at else asked_at + PATIENCE_S):
+            while speaking or time.monotonic() < (
+                active_at + QUIET_S if active_at > asked_at else asked_at + PATIENCE_S
+            ):
                 await play(np.tile(SILENT_FRAME, 4))
             said = [each.text for each in events if each.type == "transcript" and each.role == "agent"][-1]
             if keys := next((keys for question, keys in KEYS.items() if said.endswith(question)), ""):

@@ -20,7 +20,7 @@ from tests.support.audio import tone
 from tests.support.carrier import SIGNED, Carrier
 from tests.support.chat_server import RuleChat, call, chat_server, running_app
 from tests.support.cli import REAL, ROOT, duplex
-from tests.support.conversation import of_type
+from tests.support.conversation import of_type, until
 from tests.support.scripted import REPLY, ScriptedModel
 from tests.support.server import serving
 
@@ -41,7 +41,8 @@ PRINTED |= {"live.md": "Your table is ready.", "scoring.md": "(25,) (25, 8)"}
 
 def test_no_python_example_is_left_out():
     """The agents' are run below, and the phone's with the tests of that route."""
-    assert {name for name in PAGES if blocks("python", name)} == {*PRINTED, "README.md", "agents.md", "phone.md"}
+    agents = {"README.md", "agents.md", "directing.md", "knowledge.md", "phone.md"}
+    assert {name for name in PAGES if blocks("python", name)} == {*PRINTED, *agents}
     assert {name for name in PAGES if blocks("yaml", name)} == {"README.md", "testing.md", "deploying.md"}
 
 
@@ -58,6 +59,39 @@ def test_python_examples_run(page, tmp_path):
     with serving(ScriptedModel(frames_per_word=1)) as server:
         code = code.replace("localhost:8998", f"127.0.0.1:{server.port}")
         assert PRINTED[page] in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+
+
+@pytest.mark.parametrize(
+    ("agent", "script"),
+    [
+        ("notice", ["This call is recorded."]),
+        ("verify", ["Who is calling?", "Anna", "Please say or key in your PIN.", "1 2 3 4", "Welcome, Anna."]),
+        (
+            "limits",
+            [
+                *("Is this about your daily limit?", "Yes", "What would you like it to be?", "Five dollars"),
+                *("Shall I set your daily limit to $5?", "Yes", "Result The limit has been changed."),
+            ],
+        ),
+        ("hold", ["", None, "Thank you for holding."]),
+        ("front_desk", [None, "Limits, please", "Result They have reached the limits desk."]),
+        ("remember", [None, "Hello", "Anything else?"]),
+    ],
+)
+async def test_the_recipes_for_directing_a_call(agent, script, monkeypatch):
+    """A script is the agent's turns and the caller's by turns, with None where one is left out."""
+    monkeypatch.chdir(ROOT)
+    exec("".join(blocks("python", "directing.md")).replace('"john"', '"NATF2"'), names := {})
+    engine = with_chat({"five": [call("set_limit", dollars=5)], "limits": [call("change_limits")]}, agent=names[agent])
+    with serving(engine) as server:
+        async with DuplexSession.connect(server.url, realtime=False) as session:
+            for at, line in enumerate(script):
+                if line is not None and at % 2:
+                    await session.send_text(line)
+                elif line is not None and at == 0:
+                    assert (await until(session, "transcript"))[-1].text == line
+                elif line is not None:
+                    assert (await session.reply()).text == line
 
 
 @pytest.fixture
