@@ -1,8 +1,8 @@
 """People's calls to a bank, played to examples/bank.py over the phone format. Counts the tasks that it completes.
 
-FOLDER has callers' channels from HarperValleyBank, each beside a JSON file with its `task` and timed `transcript`. They were
-speaking to a person, so their turns come in their own order whatever the agent asks. What they were never asked for is
-added: the PIN and the card number by keys, and a typed yes to each "Shall I".
+FOLDER has callers' channels from HarperValleyBank, each beside a JSON file with its `task` and timed `transcript`.
+They were speaking to a person, so their turns come in their own order whatever the agent asks. What they were never
+asked for is added: the PIN and the card number by keys, and a typed yes to each "Shall I".
 """
 
 import argparse
