@@ -82,6 +82,8 @@ class Caller(Outbox):
 
     # As an `AgentsCall`
 
+    is_occupied = False
+
     def tell(self, event):
         self.put(event)
 
