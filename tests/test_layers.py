@@ -45,7 +45,7 @@ SERVER = {
     "access": "settings client_secrets gateway",
     "status": "siblings gateway",
     "metrics": "status",
-    "protocols": "reading siblings gateway",
+    "protocols": "reading agents siblings gateway",
     "transports": "gateway",
     "driver": "reading gateway protocols transports",
     "routes": "settings client_secrets reading siblings access gateway protocols transports driver",

@@ -18,6 +18,7 @@ MEDIA_FORMAT = {"encoding": "audio/x-mulaw", "sampleRate": 8000, "channels": 1}
 BYTES_PER_MS = 8
 OPTION_PREFIX = "option."  # a custom parameter that is a session option, and not metadata
 SEAL = "duplex.signature"  # the custom parameter that vouches for the others
+BACK = "duplex.back"  # on a stream that returns a caller to their call
 PACKED = "duplex.packed."  # and a number: a piece of the parameters that are too long for Twilio
 MAX_PARAMETER_BYTES, PIECE_CHARS = 499, 480  # Twilio's limit is on a name and its value together
 CALL_FIELDS = {  # of Twilio's form, and their names in `metadata`
@@ -36,6 +37,10 @@ def e164(text: object) -> str | None:
     """A phone number, from the ways in which people write it."""
     number = re.sub(r"\(0\)|[\s().\-\u2010-\u2015\u202a-\u202e]", "", text) if isinstance(text, str) else ""
     return number if re.fullmatch(r"\+[1-9][0-9]{6,14}", number) else None
+
+
+def sip_address(text: object) -> str | None:
+    return text.strip() if isinstance(text, str) and re.fullmatch(r"sips?:[!-~]{1,250}", text.strip()) else None
 
 
 def without_phone_fields(metadata: Mapping[str, str]) -> dict[str, str]:

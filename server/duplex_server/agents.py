@@ -6,15 +6,16 @@ import importlib.util
 import inspect
 import logging
 import sys
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from duplex.commands import End, HangUp, WireCommand
+from duplex.commands import End, HangUp, Say, WireCommand
 from duplex.errors import DuplexError
-from duplex.events import AudioEvent, ClientEvent, ToolEvent, ToolStarted
-from duplex.frames import Pcm
-from duplex.options import check_session_options
+from duplex.events import AudioEvent, ClientEvent, TextEvent, ToolEvent, ToolStarted, TurnEvent, WarningEvent
+from duplex.frames import FRAME_S, Pcm
+from duplex.options import check_session_options, is_text
 from duplex.runtime.handle import CallHandle
 from duplex.session import DuplexSession
 from duplex.streaming.buffers import PATIENT_EVENTS, Outbox
@@ -25,13 +26,28 @@ from duplex.tools import being_cancelled, build_schemas
 ANSWER_WITHIN_S = 30.0
 GOODBYE_S = 120.0  # for the agent to finish speaking, once its logic has left the block
 CLEAN_UP_S = 30.0  # for its logic to return, once the call is over
+OWED_S = 10.0  # for the first word of a `say`
+LAST_WORD_S = 2.0  # after which a turn that stays open, as it does for a tool, has no more to say
 CALLERS_OWN = ("input_rate", "output_rate", "realtime")
-CALL_WAS_OVER = ("session_closed", "server_full")  # an agent that meets one of these has done nothing wrong
-
-AgentFunction = Callable[["IncomingCall"], Awaitable[None]]
-Transfer = Callable[[str, str | None], None]  # a route's. It checks and notes where the caller goes after the call
+CALL_WAS_OVER = (
+    "session_closed",
+    "server_full",
+    "transfer_failed",
+)  # an agent that meets one of these has done nothing wrong
 
 log = logging.getLogger("duplex")
+
+
+class TransferRequest(NamedTuple):
+    to: str
+    caller_id: str | None
+    brief: str | None
+    come_back: bool
+    last_words: Callable[[], Awaitable[None]]  # returns once the agent has said them
+
+
+AgentFunction = Callable[["IncomingCall"], Awaitable[None]]
+Transfer = Callable[[TransferRequest], asyncio.Future[bool | DuplexError]]  # a route's. It checks, and then begins
 
 
 def load_agent(agent: AgentFunction | str) -> AgentFunction:
@@ -57,11 +73,45 @@ def load_agent(agent: AgentFunction | str) -> AgentFunction:
     return function
 
 
+class Speech:
+    """Follows whether the agent has more to say, for a transfer that cannot end the call to find out."""
+
+    def __init__(self) -> None:
+        self._owed = self._awaits_pause = self._in_turn = False
+        self._word_at = 0.0
+
+    def asked(self, command: WireCommand) -> None:
+        if isinstance(command, Say) and command.text.strip():
+            self._owed, self._word_at = True, time.monotonic()
+            self._awaits_pause |= command.when == "pause"
+
+    def take(self, event: ClientEvent) -> None:
+        match event:
+            case TextEvent():
+                self._in_turn, self._owed, self._word_at = True, self._awaits_pause, time.monotonic()
+            case ToolStarted() | ToolEvent():  # a filler or a reply may be on its way
+                self._in_turn, self._word_at = True, time.monotonic()
+            case TurnEvent(kind="agent_started"):
+                self._awaits_pause = False
+            case TurnEvent(kind="agent_ended"):
+                self._in_turn = False
+            case TurnEvent(kind="interrupted") | WarningEvent(code="no_response"):
+                self._owed = False
+
+    async def finished(self) -> None:
+        asked_at = time.monotonic()
+        while (now := time.monotonic()) < asked_at + GOODBYE_S:
+            if now - self._word_at > (OWED_S if self._owed else LAST_WORD_S if self._in_turn else 0):
+                return
+            await asyncio.sleep(FRAME_S)
+
+
 class AgentLink(Link):
     """The agent's side of a call. It gets every event but the audio, which is the caller's, in a queue of its own."""
 
-    def __init__(self, call: CallHandle) -> None:
+    def __init__(self, call: CallHandle, speech: Speech) -> None:
         super().__init__(Outbox(PATIENT_EVENTS, live=False))
+        self._speech = speech
         self.id, self.call = call.id, call
         self._tools_running, self._call_is_over = 0, False
         call.outbox.observers.append(self._take)
@@ -91,6 +141,7 @@ class AgentLink(Link):
     async def command(self, command: WireCommand) -> None:
         self.raise_if_closed()
         self.call.raise_if_closed()
+        self._speech.asked(command)
         try:
             await self.call.from_server_agent(HangUp() if isinstance(command, End) else command)
         except DuplexError as error:
@@ -129,25 +180,41 @@ class IncomingCall:
         self._chosen: asyncio.Future[dict[str, Any] | DuplexError] = loop.create_future()
         self._opened: asyncio.Future[DuplexError | None] = loop.create_future()
         self._link: AgentLink | None = None
-        self._over = False
+        self._speech, self._over = Speech(), False
 
     def refuse(self, message: str = "The call was refused.") -> None:
         """The caller is given `message`."""
         self._choose(DuplexError("refused", message))
 
-    async def transfer(self, to: str, *, caller_id: str | None = None) -> None:
-        """Put a phone caller through to a number or a sip: address, once the agent has finished speaking."""
+    async def transfer(
+        self, to: str, *, brief: str | None = None, come_back: bool = False, caller_id: str | None = None
+    ) -> bool:
+        """Put a phone caller through to a number or a sip: address, once the agent has finished speaking.
+
+        Whoever answers hears `brief` first. With `come_back` it waits, and returns whether they were connected: if
+        not, the call goes on, unless the caller has hung up. Without it, it returns True at once.
+        """
         if not self._transfer:
             raise DuplexError("transfer_unsupported", "Only a phone call can be transferred. See call.protocol.")
         if self._chosen.done() and (not self._link or self._over):
             raise DuplexError("session_closed", "The call is over, so it cannot be transferred.")
-        self._transfer(to, caller_id)
+        if brief is not None and not is_text(brief):
+            raise DuplexError("invalid_argument", "A brief is text.")
+        if come_back and not self._link:
+            raise DuplexError("invalid_argument", "A caller can come back only to a call that has been answered.")
+        result = self._transfer(TransferRequest(to, caller_id, brief, bool(come_back), self._speech.finished))
+        if come_back:
+            outcome = await asyncio.shield(result)  # a tool that times out does not stop the ringing
+            if isinstance(outcome, DuplexError):
+                raise outcome
+            return outcome
         if self._link:
             await self._link.call.from_server_agent(
                 HangUp()
             )  # without waiting, since the call waits for a tool that does this
         else:
             self._choose(DuplexError("transferred", "The call was transferred."))
+        return True
 
     @contextlib.asynccontextmanager
     async def answer(self, **options: Any) -> AsyncIterator[DuplexSession]:
@@ -221,7 +288,8 @@ class AgentRun:
 
     def attach(self, call: CallHandle) -> None:
         """Before the call opens, so that the agent misses no event."""
-        self._call._link = AgentLink(call) if self._task else None
+        self._call._link = AgentLink(call, self._call._speech) if self._task else None
+        call.outbox.observers.append(self._call._speech.take)
 
     def connected(self) -> None:
         self._call._opened.set_result(None)

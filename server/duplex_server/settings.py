@@ -1,5 +1,6 @@
 """What an operator can set about a server, apart from its engine."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,18 @@ STRINGS = WORDS._replace(
     convert=lambda values: tuple(map(str.strip, values)),
 )
 PUBLIC_URL = TEXT._replace(convert=public_base)
+ACCOUNT_SID = TEXT._replace(
+    wanted="AC and 32 hexadecimal digits",
+    accepts=lambda value: isinstance(value, str) and bool(re.fullmatch(r"AC[0-9a-fA-F]{32}", value.strip())),
+    convert=str.strip,
+)
+API_URL = TEXT._replace(  # the auth token goes there
+    wanted="an https:// address",
+    accepts=lambda value: (
+        isinstance(value, str) and bool(re.fullmatch(r"(https://[\w.-]+|http://127\.0\.0\.1)(:\d+)?/?", value))
+    ),
+    convert=lambda value: value.rstrip("/"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,8 @@ class Settings:
         (), STRINGS, "--ice-server URL", "for WebRTC: stun:HOST:PORT or turn:USER:PASSWORD@HOST:PORT", "secret"
     )
     ice_addresses: tuple[str, ...] = option((), STRINGS, "--ice-address IP", "carry WebRTC media on this address")
+    twilio_account_sid: str | None = option(None, ACCOUNT_SID, "--twilio-account-sid SID", "place calls, at /v1/calls")
+    twilio_api_url: str = option("https://api.twilio.com", API_URL, "--twilio-api-url URL", "for another Twilio region")
     page: Path | None = option(None, PATH, "--static DIR", "serve this page in place of the demo")
     max_connections: int = option(1024, integer(1, 2**31), "--max-connections N", "default: 1024")
     idle_s: float = option(300.0, SECONDS, "--idle-s S", "end silent sockets (default: 300)")
@@ -41,4 +56,7 @@ class Settings:
         vars(self).update(checked(Settings, {name: getattr(self, name) for name in declared(Settings)}))
         if self.twilio_auth_tokens and not self.public_url:
             message = "Twilio signs the URL that it calls, so its auth token needs --public-url (public_url) too."
+            raise DuplexError("invalid_option", message)
+        if self.twilio_account_sid and not (self.twilio_auth_tokens and self.api_keys):
+            message = "Placing calls costs money, so --twilio-account-sid needs --api-key, and --twilio-auth-token too."
             raise DuplexError("invalid_option", message)

@@ -131,6 +131,10 @@ tests:
   - name: Machine
     phone: {answered_by: machine_start}
     steps: [expect: {says: machine_start, hangs_up: Yes}]
+  - name: Back
+    phone: {transfer_answered: no}
+    options: {metadata: {desk: "+12025550142"}}
+    steps: [expect: {transfers_to: +12025550142, says: Nobody, hangs_up: yes}]
   - name: Refused
     phone: yes
     steps: [type: Hello]
@@ -141,6 +145,9 @@ async def switchboard(call):
     if machine := call.identity.get("answered_by"):
         async with call.answer(greeting=machine):
             return
+    if desk := call.metadata.get("desk"):
+        async with call.answer() as session:
+            return await call.transfer(desk, brief="Anna.", come_back=True) or await session.say("Nobody is free.")
     if "branch" not in call.metadata:
         return call.refuse("Closed.")
     notice = f"{call.protocol} {call.identity['from']} {call.metadata['branch']} {'' if call.trusted else 'guest'}."
@@ -158,10 +165,11 @@ def test_it_calls_as_a_phone(tmp_path, monkeypatch, capsys):
     soundfile.write(tmp_path / "two.wav", TWO, 24_000)
     (tmp_path / "t.yaml").write_text(PHONE)
     engine = with_chat({"two": [call("book", day="Friday", hour=9)]})
+    monkeypatch.setattr("duplex_clients.conversations.caller.SETTLE_S", 0.4)
     monkeypatch.setattr("duplex_clients.cli.test.Engine", lambda model, **settings: engine)
     assert main(["test", str(tmp_path / "t.yaml"), f"--agent={__file__}:switchboard"]) == 1
     out = capsys.readouterr().out
-    assert "pass  Keys" in out and "pass  Machine" in out and "Closed. (refused)" in out, out
+    assert out.endswith("3 passed, 1 failed\n") and "Closed. (refused)" in out, out
 
 
 def test_a_running_server_shows_a_phone_calls_events_only_to_its_key(tmp_path, capsys):
@@ -174,9 +182,11 @@ def test_a_running_server_shows_a_phone_calls_events_only_to_its_key(tmp_path, c
 
 def test_yes_and_no_are_flags_only_where_a_flag_belongs(tmp_path):
     expect = "{says: no, interrupted: NO, hangs_up: yes, tool: {name: a, arguments: {phone: yes, urgent: yes}}}"
-    (tmp_path / "t.yaml").write_text(f"tests: [{{name: no, phone: no, steps: [{{say: yes, expect: {expect}}}]}}]")
+    steps = f"{{say: yes, expect: {expect}}}, expect: {{hangs_up: no}}"
+    (tmp_path / "t.yaml").write_text(f"tests: [{{name: no, phone: no, steps: [{steps}]}}]")
     [test] = read_script(tmp_path / "t.yaml").tests
-    [step] = test.steps
+    step, last = test.steps
+    assert last.expect.stays and not step.expect.stays
     assert (test.name, test.phone, step.say, step.expect.interrupted) == ("no", None, "yes", False)
     used = ToolEvent(name="a", arguments={"phone": "yes", "urgent": True}, result="", error=None)
     assert step.expect.hangs_up and not missing(step.expect, Observed({1: "No."}, tools=[used], hung_up=True))
@@ -198,7 +208,7 @@ def test_a_turn_that_one_step_needed_does_not_count_for_the_next():
         ({"interrupted": True}, {}),
         ({"interrupted": False}, {"interrupted": True}),
         ({"hangs_up": True}, {}),
-        ({"hangs_up": False}, {"hung_up": True}),
+        ({"stays": True}, {"hung_up": True}),
         ({"hangs_up": True}, {"hung_up": True, "transfer": Transferred("+12025550142")}),
         ({"transfers_to": "+12025550142"}, {"hung_up": True}),
         ({"transfers_to": "+12025550142"}, {"transfer": Transferred("+12025550143")}),

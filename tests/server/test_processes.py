@@ -41,6 +41,8 @@ async def agent(call):
         async for event in session:
             if event.type == "transcript" and event.text == "block":
                 time.sleep(600)
+            elif event.type == "dtmf" and event.digit == "3":
+                await call.transfer("+12025550142", brief="A lost card.", come_back=True)
             elif event.type == "dtmf":
                 await call.transfer("+12025550142")
 '''
@@ -120,6 +122,19 @@ async def test_a_carriers_request_and_a_hang_up_reach_the_call(server):
         await eventually(lambda: metric(server, "connections") == 1)
         assert (await http.post(f"{server.http}/v1/realtime/calls/{caller.id}/hangup")).status_code == 200
         await eventually(lambda: not metric(server, "connections"))
+
+
+async def test_a_caller_comes_back_from_a_transfer_through_either_front_end(server):
+    await at_rest(server)
+    async with Carrier(server.http, "?name=back") as carrier:
+        for _ in range(2):  # its own front end still counts it, so the other is handed the new connections
+            await carrier.press("3")
+            [dial] = await carrier.next_verbs()
+            assert await carrier.pick_up(dial, stays=False) == ["A lost card."]
+            await carrier.follow(await carrier.end_dial(dial, "completed"))
+        await carrier.press("2")
+        assert (await carrier.next_verbs())[0].tag == "Dial"
+    assert "".join(server.log).count("call back is in") == 1
 
 
 async def test_a_signed_stream_opens_one_call_on_the_whole_server(server):

@@ -59,13 +59,13 @@ class Carrier:
         assert url.startswith(self._public_url), url
         return self._address + url.removeprefix(self._public_url)
 
-    async def post(self, url=None):
-        url = url or f"{self._public_url}/v1/twilio{self._query}"
+    async def post(self, url=None, **fields):
+        url, form = url or f"{self._public_url}/v1/twilio{self._query}", self.form | fields
         async with httpx.AsyncClient(verify=False) as client:  # loading certificates is slow, and this is plain HTTP
-            return await client.post(self._local(url), data=self.form, headers=self.headers(url, self.form))
+            return await client.post(self._local(url), data=form, headers=self.headers(url, form))
 
-    async def twiml(self, url=None):
-        response = (await self.post(url)).raise_for_status()
+    async def twiml(self, url=None, **fields):
+        response = (await self.post(url, **fields)).raise_for_status()
         assert response.headers["content-type"].startswith("text/xml")
         document = ElementTree.fromstring(response.content)
         assert document.tag == "Response"
@@ -88,7 +88,13 @@ class Carrier:
         await self.send("start", **start | {"customParameters": parameters, "mediaFormat": media_format} | changes)
 
     async def __aenter__(self):
-        [verb] = await self.twiml()
+        return await self.follow(await self.twiml())
+
+    async def follow(self, verbs):
+        """Open the stream that this TwiML asks for. Each has its own name, and counts its packets from 1."""
+        [verb] = verbs
+        self.stream_sid, self._chunks = "MZ" + secrets.token_hex(16), itertools.count(1)
+        self.queue.clear()
         [stream], self._action = verb, verb.get("action")
         assert (verb.tag, stream.tag) == ("Connect", "Stream") and "?" not in stream.get("url")
         await self.start(stream.get("url"), {each.get("name"): each.get("value") for each in stream})
@@ -129,6 +135,20 @@ class Carrier:
         """Wait for the server to close the stream, and ask it what follows."""
         await asyncio.wait_for(asyncio.shield(self._listening), 60)
         return await self.twiml(self._action)
+
+    async def pick_up(self, dial, stays=True):
+        """As the person who is dialled, on a call of their own. Returns what is said to them alone."""
+        said, url = [], dial[0].get("url")
+        leg = {"CallSid": "CA" + secrets.token_hex(16), "ParentCallSid": self.call_sid, "To": dial[0].text}
+        while url:
+            verbs, url = await self.twiml(url, **leg), None
+            assert {verb.tag for verb in verbs} <= {"Say", "Redirect"}
+            said += [verb.text for verb in verbs if verb.tag == "Say"]
+            url = next((verb.text for verb in verbs if verb.tag == "Redirect" and stays), None)
+        return said
+
+    async def end_dial(self, dial, status, bridged=False, **fields):
+        return await self.twiml(dial.get("action"), DialCallStatus=status, DialBridged=str(bridged).lower(), **fields)
 
     async def _listen(self):
         with contextlib.suppress(ConnectionClosed):

@@ -32,14 +32,15 @@ def given_options(arguments: argparse.Namespace, kind: type) -> dict[str, Any]:
 
 def add_access_arguments(parser: argparse.ArgumentParser) -> None:
     """For calling a server. Its own variables are the defaults, and of several tokens the first is used."""
-    for flag, metavar, meaning in (
-        ("--api-key", "KEY", "the server's key"),
-        ("--twilio-auth-token", "TOKEN", "sign calls to /v1/twilio with this"),
-        ("--public-url", "URL", "the server's, if the URL that you call is another"),
-    ):
-        default = os.environ.get("DUPLEX" + flag[1:].upper().replace("-", "_"))
-        parse = (lambda tokens: tokens.split(",")[0].strip()) if metavar == "TOKEN" else str
-        parser.add_argument(flag, metavar=metavar, default=default, type=parse, help=meaning)
+    add, token = parser.add_argument, os.environ.get("DUPLEX_TWILIO_AUTH_TOKEN")
+    add("--api-key", metavar="KEY", default=os.environ.get("DUPLEX_API_KEY"), help="the server's key")
+    add("--twilio-auth-token", metavar="TOKEN", default=token, type=_first, help="sign calls to /v1/twilio with this")
+    public_url = os.environ.get("DUPLEX_PUBLIC_URL")
+    add("--public-url", metavar="URL", default=public_url, help="the server's, if the URL that you call is another")
+
+
+def _first(values: str) -> str:
+    return values.split(",")[0].strip()
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:

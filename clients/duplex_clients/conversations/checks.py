@@ -87,7 +87,7 @@ def wrong(expect: Expectation, seen: Observed) -> list[str]:
         found.append(f"Expected a reply within {expect.within_ms:g} ms, and it took {seen.delay_ms:.0f} ms.")
     if expect.interrupted is False and seen.interrupted:
         found.append("Expected the agent to go on talking, and it was interrupted.")
-    if expect.hangs_up is False and seen.hung_up:
+    if expect.stays and seen.hung_up:
         found.append("Expected the agent to stay on the line, and it did not.")
     if seen.transfer and (wanted := expect.transfers_to) and seen.transfer.to != (e164(wanted) or wanted):
         found.append(f"Expected a transfer to {wanted}, and got one to {seen.transfer.to}.")

@@ -41,12 +41,11 @@ class PhoneCall:
         await hang_up(self._socket)
 
     async def _open(self, document: Element, metadata: dict[str, str]) -> None:
-        self._connect = document.find("Connect")
         headers = {twilio.TEST_HEADER: "1"}
         socket = await self._carrier.open_stream(document, metadata, self._access.api_key, headers)
         for message in self._carrier.opening(options=self._options):
             await socket.send(message)
-        self._socket = socket
+        self._socket, self._action = socket, next(document.iter("Connect")).attrib["action"]
 
     async def send(self, pcm: Pcm) -> None:
         await self._send(*self._carrier.encode(pcm))
@@ -63,18 +62,31 @@ class PhoneCall:
                 await self._socket.send(message)
 
     async def __aiter__(self) -> AsyncIterator[Event | Transferred]:
-        with contextlib.suppress(ConnectionClosed):
-            async for data in self._socket:
-                if event := self._decode(data):
-                    yield event
-        assert self._connect is not None
-        following = await self._carrier.post(self._connect.attrib["action"])
-        if self._failure:  # only now, since the server waits to be asked what follows
-            raise self._failure
-        if apology := following.findtext("Say"):
-            raise DuplexError("connection_lost", f"The stream ended, and the caller was told: {apology}")
-        if (dialled := following.find("Dial/*")) is not None:
-            yield Transferred(dialled.text or "")
+        while True:
+            with contextlib.suppress(ConnectionClosed):
+                async for data in self._socket:
+                    if event := self._decode(data):
+                        yield event
+            following = await self._carrier.post(self._action)
+            if self._failure:  # only now, since the server waits to be asked what follows
+                raise self._failure
+            if (dial := following.find("Dial")) is not None:
+                following = await self._dial(dial)
+                yield Transferred(dial[0].text or "")
+            if apology := following.findtext("Say"):
+                raise DuplexError("connection_lost", f"The stream ended, and the caller was told: {apology}")
+            if following.find("Connect") is None:
+                return
+            await self._open(following, {})
+
+    async def _dial(self, dial: Element) -> Element:
+        """Be the person who is rung, or nobody. Returns the TwiML for what follows."""
+        answers = self._phone.transfer_answered
+        url = dial[0].get("url") if answers else None
+        while url:
+            url = (await self._carrier.post(url)).findtext("Redirect")
+        status = {"DialCallStatus": "completed" if answers else "no-answer", "DialBridged": str(answers).lower()}
+        return await self._carrier.post(action, **status) if (action := dial.get("action")) else Element("Response")
 
     def _decode(self, data: str | bytes) -> Event | None:
         if isinstance(data, bytes):

@@ -10,13 +10,14 @@ from ruamel.yaml.error import YAMLError
 
 from duplex import DuplexError
 from duplex.options import MAX_TEXT_CHARS
-from duplex.streaming.twilio import e164
+from duplex.streaming.twilio import e164, sip_address
 from duplex.system.textfile import read_text
 from duplex_clients.harness.twilio import NUMBERS
 
 VERSION = 1
 ACTIONS = ("type", "say", "play", "press")
-FLAGS = ("interrupted", "hangs_up", "phone")
+FLAGS = ("interrupted", "hangs_up", "phone", "transfer_answered")
+STAYS = "hangs_up: false"  # written out, which is more than leaving it unsaid
 YES_NO = {"yes": "true", "no": "false"}
 
 Text = Annotated[str, Meta(pattern=r"\w", max_length=MAX_TEXT_CHARS)]
@@ -43,11 +44,12 @@ class Expectation(Strict):
     never_tool: Phrases = []
     within_ms: Milliseconds | None = None
     interrupted: bool | None = None
-    hangs_up: bool | None = None
+    hangs_up: bool = False
+    stays: bool = msgspec.field(default=False, name=STAYS)
     transfers_to: Text | None = None
 
     def __post_init__(self) -> None:
-        if self.transfers_to and not (e164(self.transfers_to) or self.transfers_to.startswith("sip")):
+        if self.transfers_to and not (e164(self.transfers_to) or sip_address(self.transfers_to)):
             raise ValueError("transfers_to takes a number with its country code, or a sip: address")
 
     @property
@@ -89,6 +91,7 @@ class Options(Strict):
 class Phone(Strict):
     from_: Text = msgspec.field(default=NUMBERS["From"], name="from")
     answered_by: Text | None = None
+    transfer_answered: bool = True
 
     def __post_init__(self) -> None:
         self.from_ = e164(self.from_) or self.from_  # as a carrier gives it, which may also be "Anonymous"
@@ -121,7 +124,8 @@ def _spelt_out(node: Any, key: str = "") -> Any:
     if isinstance(node, list):
         return [_spelt_out(each) for each in node]
     if isinstance(node, dict) and key not in ("arguments", "metadata"):
-        return {name: _spelt_out(value, name) for name, value in node.items()}
+        fields = {name: _spelt_out(value, name) for name, value in node.items()}
+        return fields | ({STAYS: True} if fields.get("hangs_up") == "false" else {})
     if not isinstance(node, str) or key not in FLAGS:
         return node
     flag = YES_NO.get(node.lower(), node.lower())

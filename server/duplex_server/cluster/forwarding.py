@@ -40,6 +40,8 @@ class Forwarding:
             query = scope["query_string"][:1024].decode("latin-1") if path == wire.PATH else ""
             if resumed := parse_qs(query).get("worker"):
                 return resumed[0]
+            if (phone := PHONE_CALL.fullmatch(path)) and (holder := siblings.holder(phone[1])):
+                return holder  # its caller is back from a transfer
         elif scope["method"] != "POST":
             return None
         elif named := HANG_UP.fullmatch(path):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from duplex.errors import DuplexError
-from duplex.streaming.twilio import e164
+from duplex.streaming.twilio import e164, sip_address
 
 APOLOGY = "Sorry, we cannot take your call right now. Please try again later."
 A_NUMBER = 'a number with its country code, such as "+1 202 555 0123"'
@@ -45,11 +45,20 @@ def apologise(error: DuplexError | None = None) -> bytes:
     return document(say, Element("Hangup"))
 
 
-def dial(to: str, caller_id: str | None, calling: str, called: str) -> bytes:
-    """Left alone, Twilio shows the caller's own number. If they have none, it drops the call with error 13214."""
+def say_and_ask(text: str, url: str) -> bytes:
+    say, redirect = Element("Say"), Element("Redirect")
+    say.text, redirect.text = text, url
+    return document(say, redirect)
+
+
+def dial(to: str, caller_id: str | None, calling: str, called: str) -> tuple[Element, Element]:
+    """The verb, and the noun in it.
+
+    Left alone, Twilio shows the caller's own number. If they have none, it drops the call with error 13214.
+    """
     verb = Element("Dial")
-    if isinstance(to, str) and re.fullmatch(r"sips?:[!-~]{1,250}", to.strip()):
-        SubElement(verb, "Sip").text = to.strip()
+    if address := sip_address(to):
+        SubElement(verb, "Sip").text = address
     elif number := e164(to):
         SubElement(verb, "Number").text = number
         if caller_id is None and calling and not e164(calling):
@@ -60,4 +69,4 @@ def dial(to: str, caller_id: str | None, calling: str, called: str) -> bytes:
         if not (shown := e164(caller_id)):
             raise DuplexError("invalid_argument", f"This transfer needs a caller_id of your account's: {A_NUMBER}.")
         verb.set("callerId", shown)
-    return document(verb)
+    return verb, verb[0]
