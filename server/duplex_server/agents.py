@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 from duplex.commands import End, HangUp, Say, WireCommand
 from duplex.errors import DuplexError
 from duplex.events import AudioEvent, ClientEvent, TextEvent, ToolEvent, ToolStarted, TurnEvent, WarningEvent
-from duplex.frames import FRAME_S, Pcm
+from duplex.frames import AUDIBLE, FRAME_S, Pcm, level
 from duplex.options import check_session_options, is_text
 from duplex.runtime.handle import CallHandle
 from duplex.session import DuplexSession
@@ -26,8 +26,8 @@ from duplex.tools import being_cancelled, build_schemas
 ANSWER_WITHIN_S = 30.0
 GOODBYE_S = 120.0  # for the agent to finish speaking, once its logic has left the block
 CLEAN_UP_S = 30.0  # for its logic to return, once the call is over
-OWED_S = 10.0  # for the first word of a `say`
-LAST_WORD_S = 2.0  # after which a turn that stays open, as it does for a tool, has no more to say
+NEXT_WORD_S = 15.0  # a long number is one word. Sound that goes on for longer is music
+LAST_WORD_S = 2.0  # of silence, after which a turn that stays open, as it does for a tool, has no more to say
 CALLERS_OWN = ("input_rate", "output_rate", "realtime")
 CALL_WAS_OVER = (
     "session_closed",
@@ -79,6 +79,7 @@ class Speech:
     def __init__(self) -> None:
         self._owed = self._awaits_pause = self._in_turn = False
         self._word_at = 0.0
+        self._sound_at: float | None = None  # while a transfer waits
 
     def asked(self, command: WireCommand) -> None:
         if isinstance(command, Say) and command.text.strip():
@@ -87,6 +88,8 @@ class Speech:
 
     def take(self, event: ClientEvent) -> None:
         match event:
+            case AudioEvent() if self._sound_at and level(event.pcm) > AUDIBLE:
+                self._sound_at = time.monotonic()
             case TextEvent():
                 self._in_turn, self._owed, self._word_at = True, self._awaits_pause, time.monotonic()
             case ToolStarted() | ToolEvent():  # a filler or a reply may be on its way
@@ -99,11 +102,12 @@ class Speech:
                 self._owed = False
 
     async def finished(self) -> None:
-        asked_at = time.monotonic()
-        while (now := time.monotonic()) < asked_at + GOODBYE_S:
-            if now - self._word_at > (OWED_S if self._owed else LAST_WORD_S if self._in_turn else 0):
-                return
+        asked_at = self._sound_at = time.monotonic()
+        while (now := time.monotonic()) < min(asked_at + GOODBYE_S, max(asked_at, self._word_at) + NEXT_WORD_S):
+            if not (self._owed or (self._in_turn and now < max(self._word_at, self._sound_at) + LAST_WORD_S)):
+                break
             await asyncio.sleep(FRAME_S)
+        self._sound_at = None
 
 
 class AgentLink(Link):
@@ -289,7 +293,8 @@ class AgentRun:
     def attach(self, call: CallHandle) -> None:
         """Before the call opens, so that the agent misses no event."""
         self._call._link = AgentLink(call, self._call._speech) if self._task else None
-        call.outbox.observers.append(self._call._speech.take)
+        if self._call._transfer:
+            call.outbox.observers.append(self._call._speech.take)
 
     def connected(self) -> None:
         self._call._opened.set_result(None)

@@ -15,6 +15,7 @@ from tests.agent.test_tools import with_chat
 from tests.server.test_twilio import assert_nothing_is_left, outline
 from tests.support.carrier import SIGNED, Carrier
 from tests.support.chat_server import call as tool_call
+from tests.support.scripted import ScriptedModel
 from tests.support.server import eventually, serving
 
 DESK, BRIEF = "+12025550142", 'Zoë, about </Say><Dial>a "lost" card & more.'
@@ -40,8 +41,8 @@ class Agent:
 
 
 @contextlib.asynccontextmanager
-async def calling(agent, rules=None, **settings):
-    with serving(with_chat(rules or {}, agent=agent), **SIGNED, **settings) as server:
+async def calling(agent, rules=None, model=None, **settings):
+    with serving(with_chat(rules or {}, model, agent=agent), **SIGNED, **settings) as server:
         async with Carrier(server.http) as phone:
             yield server, phone
         await assert_nothing_is_left(server)
@@ -57,6 +58,13 @@ async def test_a_person_is_briefed_and_the_agent_is_done_once_they_are_connected
         await assert_nothing_is_left(server)  # while the two are still talking
         assert agent.results == [True]
         assert outline(await phone.end_dial(dial, "completed", bridged=True)) == [("Hangup", None)]
+
+
+async def test_a_long_word_is_not_taken_for_the_last(monkeypatch):
+    monkeypatch.setattr(agents, "LAST_WORD_S", 0.5)
+    async with calling(Agent("4111222233334444"), model=ScriptedModel(frames_per_word=14)) as (_, phone):
+        [dial] = await phone.next_verbs()
+        assert len(phone.heard) >= 14 * 640 and await phone.pick_up(dial)
 
 
 async def test_the_caller_comes_back_even_to_a_full_and_draining_server_and_only_by_its_own_stream():
