@@ -112,6 +112,13 @@ class Play:
 
 
 @dataclass(frozen=True)
+class AwaitPause:
+    """It is finished when all that was to be said before it has been heard."""
+
+    id: str
+
+
+@dataclass(frozen=True)
 class Ask:
     id: str
     text: str
@@ -136,7 +143,7 @@ class Withdraw:
 
 
 Cue = Announce | Play
-Request = Cue | Ask
+Request = Cue | AwaitPause | Ask
 
 
 @dataclass(frozen=True)

@@ -69,11 +69,12 @@ class Engine:
         twilio_auth_tokens: Sequence[str] = (),
         ice_servers: Sequence[str] = (),
         ice_addresses: Sequence[str] = (),
+        twilio_account_sid: str | None = None,
     ) -> Any:
         """The server as an ASGI app. Run alone, it enters the engine itself. Mounted, it needs the engine entered."""
         server = importlib.import_module("duplex_server.app")  # the server stands on the engine, so only this looks up
         settings = server.Settings(
-            api_keys, allowed_origins, public_url, twilio_auth_tokens, ice_servers, ice_addresses
+            api_keys, allowed_origins, public_url, twilio_auth_tokens, ice_servers, ice_addresses, twilio_account_sid
         )
         return server.standalone_app(self, settings, agent)
 

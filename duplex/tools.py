@@ -38,8 +38,12 @@ class Caller(Protocol):
     """The person on the call, as a running tool needs them."""
 
     @property
+    def away(self) -> bool:
+        """They have not connected yet, or have left the line and may come back."""
+
+    @property
     def is_occupied(self) -> bool:
-        """They are listening to a cue, or answering a question. A tool's clock stands still meanwhile."""
+        """They are listening to a cue, or answering a question."""
 
     async def agrees(self, question: str, tool: "Tool") -> bool: ...
 
@@ -93,7 +97,7 @@ class Tool:
             return None, refusal
         task = asyncio.create_task(self._outcome(arguments))
         try:
-            await wait_for_tool(task, self.timeout_s, lambda: bool(caller and caller.is_occupied))
+            await wait_for_tool(task, self.timeout_s, caller)
         finally:
             task.cancel()
         if not task.done():
@@ -126,12 +130,13 @@ class Tool:
             return None, FAILED
 
 
-async def wait_for_tool(result: asyncio.Future[Any], timeout_s: float, is_excused: Callable[[], bool]) -> None:
+async def wait_for_tool(result: asyncio.Future[Any], timeout_s: float, caller: Caller | None) -> None:
+    """Time does not count while it may be the caller that the tool is waiting for."""
     clock = asyncio.get_running_loop().time
     while timeout_s > 0 and not result.done():
         began = clock()
         await asyncio.wait([result], timeout=min(TICK_S, timeout_s))
-        if not is_excused():
+        if not (caller and (caller.away or caller.is_occupied)):
             timeout_s -= clock() - began
 
 

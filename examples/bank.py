@@ -1,5 +1,6 @@
 """A bank's phone line: duplex serve --model cascade --agent examples/bank.py:bank. Every caller's PIN is 1234."""
 
+import asyncio
 from pathlib import Path
 from typing import Literal
 
@@ -48,17 +49,18 @@ async def bank(call):
         """Pay a bill."""
         async with session.private():
             card = await session.ask("What is your card number?", digits=16)
-        return f"Paid ${dollars} to {company}." if card else "No card was given, so nothing was paid."
+        if not card:
+            return "No card was given, so nothing was paid."
+        await session.play(HERE / "hold.ogg", loop=True)
+        return await asyncio.sleep(2, f"Paid ${dollars} to {company}.")  # in place of your payment service
 
     async def report_fraud() -> str:
         """Report fraud, or a payment that the caller did not make."""
         await session.update(prompt=FRAUD_PROMPT, tools=[replace_card, speak_to_person], voice="john")
         return "The caller has reached the fraud desk."
 
-    @tool(timeout_s=120)
     async def speak_to_person() -> str:
         """Put the caller through to a human."""
-        await session.play(HERE / "hold.ogg", loop=True)
         answered = await call.transfer("+1 202 555 0142", brief="A verified caller wants help.", come_back=True)
         return "They are through." if answered else "Nobody is free just now."
 

@@ -12,10 +12,6 @@ class AgentsCall(Caller, Protocol):
     id: str
     options: SessionOptions  # the latest that were accepted
 
-    @property
-    def away(self) -> bool:
-        """The caller has not connected yet, or has dropped and may come back."""
-
     def tell(self, event: ClientEvent) -> None:
         """To the client."""
 

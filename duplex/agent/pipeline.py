@@ -21,14 +21,13 @@ from duplex.backends.stt.base import Transcription
 from duplex.commands import (
     AddMessage,
     AddToolCall,
-    Announce,
     Ask,
     BeginPrivate,
     CallerCommand,
     CancelResponse,
     EndPrivate,
     Lap,
-    Play,
+    Request,
     ResponseSettings,
     Say,
     SendText,
@@ -131,7 +130,7 @@ class Pipeline:
 
     def intercept(self, command: CallerCommand) -> bool:
         """Act on a command that cannot wait its turn in the conversation. Returns whether nothing is left to do."""
-        if isinstance(command, Announce | Play | Ask):
+        if isinstance(command, Request):
             self.make_way()
         if isinstance(command, Ask):
             self._questions.ask(command)

@@ -109,8 +109,7 @@ class Toolbox:
     async def _ask_client(self, tool: Tool, call: ToolCall) -> tuple[str | None, str | None]:
         result = self._awaited[call.id] = asyncio.get_running_loop().create_future()
         self._call.tell(call)
-        # A client that has dropped brings the result when it resumes.
-        await wait_for_tool(result, tool.timeout_s + REMOTE_GRACE_S, lambda: self._call.away or self._call.is_occupied)
+        await wait_for_tool(result, tool.timeout_s + REMOTE_GRACE_S, self._call)
         del self._awaited[call.id]
         if not result.done():
             return None, tool.timed_out

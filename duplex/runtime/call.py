@@ -108,6 +108,7 @@ class Call:
 
         if mailbox.away:
             self.has_work = True
+            conversation.stand_still()
         elif now < self._held_until:
             self.wake_at = self._held_until
         else:

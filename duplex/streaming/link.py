@@ -66,6 +66,10 @@ class Link(ABC):
     # As a tool's `Caller`
 
     @property
+    def away(self) -> bool:
+        return False
+
+    @property
     def is_occupied(self) -> bool:
         return bool(self.calls_outbox.requests) and not self.calls_outbox.closed
 

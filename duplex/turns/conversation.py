@@ -100,6 +100,10 @@ class Conversation:
     def progressed(self, progress: Progress) -> None:
         self._script.progress = progress
 
+    def stand_still(self) -> None:
+        """The caller is away, which is not silence."""
+        self._idle.reset()
+
     def encoded(self, frames: int) -> None:
         self._user.to_encode -= frames
 
@@ -335,7 +339,7 @@ class Conversation:
                 if not self._deferred.add(command):
                     message = f"At most {MAX_TEXT_CHARS} characters can wait for a pause."
                     self._emit(ErrorEvent(code="say_too_long", message=message))
-            case commands.Announce() | commands.Play() if not self._deferred.add_cue(command):
+            case commands.Announce() | commands.Play() | commands.AwaitPause() if not self._deferred.add_cue(command):
                 self._emit(Finished(command.id, None, error=(message := "Too many sounds are waiting to be played.")))
                 self._emit(ErrorEvent(code="invalid_argument", message=message))
             case commands.Withdraw(cue_id) if self._deferred.withdraw(cue_id):
@@ -382,7 +386,9 @@ class Conversation:
         in_old_voice = self._voice_changes and self._machine.agent_has_floor
         return not self._script.is_streaming and bool(self._cue.cue or self._deferred.has_cue or in_old_voice)
 
-    def _begin_cue(self, cue: commands.Cue, now: float) -> None:
+    def _begin_cue(self, cue: commands.Cue | commands.AwaitPause, now: float) -> None:
+        if isinstance(cue, commands.AwaitPause):
+            return self._emit(Finished(cue.id, ""))
         machine = self._machine
         self._cue.begin(cue)
         if isinstance(cue, commands.Play):  # an offline call has no time to fill

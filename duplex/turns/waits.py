@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from duplex.commands import MAX_SOUND_BYTES, AwaitAnswer, Cue, Play, Say
+from duplex.commands import MAX_SOUND_BYTES, AwaitAnswer, AwaitPause, Cue, Play, Say
 from duplex.options import MAX_TEXT_CHARS
 from duplex.streaming.link import MAX_REQUESTS
 from duplex.turns.machine import TurnMachine
@@ -17,7 +17,7 @@ class Deferred:
 
     def __init__(self) -> None:
         self.wants_reply = False  # a reply is wanted, after any text
-        self._says: list[Say | Cue] = []
+        self._says: list[Say | Cue | AwaitPause] = []
         self._unfinished: Say | None = None  # a streamed `say`, which comes after those
         self._under_way = False  # a streamed `say` has had its pause, so the rest of it need not wait
         self._discarding = False  # the rest of a streamed `say` that was dropped
@@ -56,7 +56,7 @@ class Deferred:
                 self._unfinished = dataclasses.replace(say, text=text)
         return fits
 
-    def add_cue(self, cue: Cue) -> bool:
+    def add_cue(self, cue: Cue | AwaitPause) -> bool:
         """Returns whether it fitted. A short loop still takes a place, so the queue cannot grow for ever."""
         sounds = [each.sound for each in (*self._says, cue) if isinstance(each, Play)]
         if fits := sum(map(len, sounds)) <= 2 * MAX_SOUND_BYTES and len(sounds) <= MAX_REQUESTS:
@@ -76,7 +76,7 @@ class Deferred:
     def add_results(self, text: str) -> None:
         self.results = f"{self.results} {text}".strip()[-MAX_TEXT_CHARS // 2 :]
 
-    def release(self) -> list[Say] | Cue:
+    def release(self) -> list[Say] | Cue | AwaitPause:
         """What the next turn has: a cue, or else all the text before the next one."""
         if self._says and not isinstance(first := self._says[0], Say):
             del self._says[0]

@@ -8,17 +8,17 @@ import logging
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from duplex.commands import End, HangUp, WireCommand
+from duplex.commands import AwaitPause, End, HangUp, WireCommand
 from duplex.errors import DuplexError
 from duplex.events import AudioEvent, ClientEvent, ToolEvent, ToolStarted
 from duplex.frames import Pcm
-from duplex.options import check_session_options
+from duplex.options import check_session_options, is_text
 from duplex.runtime.handle import CallHandle
 from duplex.session import DuplexSession
 from duplex.streaming.buffers import PATIENT_EVENTS, Outbox
-from duplex.streaming.link import Link
+from duplex.streaming.link import Link, new_request_id
 from duplex.system.failures import log_failure
 from duplex.tools import being_cancelled, build_schemas
 
@@ -26,12 +26,22 @@ ANSWER_WITHIN_S = 30.0
 GOODBYE_S = 120.0  # for the agent to finish speaking, once its logic has left the block
 CLEAN_UP_S = 30.0  # for its logic to return, once the call is over
 CALLERS_OWN = ("input_rate", "output_rate", "realtime")
-CALL_WAS_OVER = ("session_closed", "server_full")  # an agent that meets one of these has done nothing wrong
-
-AgentFunction = Callable[["IncomingCall"], Awaitable[None]]
-Transfer = Callable[[str, str | None], None]  # a route's. It checks and notes where the caller goes after the call
+# An agent that meets one of these has done nothing wrong.
+CALL_WAS_OVER = ("session_closed", "server_full", "transfer_failed")
 
 log = logging.getLogger("duplex")
+
+
+class TransferRequest(NamedTuple):
+    to: str
+    caller_id: str | None
+    brief: str | None
+    come_back: bool
+    last_words: Callable[[], Awaitable[None]]  # returns once the agent has said them
+
+
+AgentFunction = Callable[["IncomingCall"], Awaitable[None]]
+Transfer = Callable[[TransferRequest], asyncio.Future[bool | DuplexError]]  # a route's. It checks, and then begins
 
 
 def load_agent(agent: AgentFunction | str) -> AgentFunction:
@@ -135,19 +145,39 @@ class IncomingCall:
         """The caller is given `message`."""
         self._choose(DuplexError("refused", message))
 
-    async def transfer(self, to: str, *, caller_id: str | None = None) -> None:
-        """Put a phone caller through to a number or a sip: address, once the agent has finished speaking."""
+    async def transfer(
+        self, to: str, *, brief: str | None = None, come_back: bool = False, caller_id: str | None = None
+    ) -> bool:
+        """Put a phone caller through to a number or a sip: address, once the agent has finished speaking.
+
+        Whoever answers hears `brief` first. With `come_back` it waits, and returns whether they were connected: if
+        not, the call goes on, unless the caller has hung up. Without it, it returns True at once.
+        """
         if not self._transfer:
             raise DuplexError("transfer_unsupported", "Only a phone call can be transferred. See call.protocol.")
         if self._chosen.done() and (not self._link or self._over):
             raise DuplexError("session_closed", "The call is over, so it cannot be transferred.")
-        self._transfer(to, caller_id)
+        if brief is not None and not is_text(brief):
+            raise DuplexError("invalid_argument", "A brief is text.")
+        if come_back and not self._link:
+            raise DuplexError("invalid_argument", "A caller can come back only to a call that has been answered.")
+        result = self._transfer(TransferRequest(to, caller_id, brief, bool(come_back), self._last_words))
+        if come_back:
+            outcome = await asyncio.shield(result)  # a tool that times out does not stop the ringing
+            if isinstance(outcome, DuplexError):
+                raise outcome
+            return outcome
         if self._link:
-            await self._link.call.from_server_agent(
-                HangUp()
-            )  # without waiting, since the call waits for a tool that does this
+            # This does not wait for the end, since the call waits for a tool that transfers.
+            await self._link.call.from_server_agent(HangUp())
         else:
             self._choose(DuplexError("transferred", "The call was transferred."))
+        return True
+
+    async def _last_words(self) -> None:
+        assert self._link
+        with contextlib.suppress(TimeoutError, DuplexError):
+            await asyncio.wait_for(self._link.request(AwaitPause(new_request_id())), GOODBYE_S)
 
     @contextlib.asynccontextmanager
     async def answer(self, **options: Any) -> AsyncIterator[DuplexSession]:
