@@ -238,7 +238,9 @@ class Conversation:
     def _act_unprompted(self, now: float) -> bool:
         """With no input to take, there may still be a pause to speak in, a reply to run on for, or an end."""
         machine = self._machine
-        if self._deferred_is_due:
+        if self._deferred_is_due and self._deferred.has_cue and machine.agent_has_floor:
+            machine.interrupt()  # the call is ending, and the model is still talking by itself
+        elif self._deferred_is_due:
             if not isinstance(released := self._deferred.release(), list):
                 self._begin_cue(released, now)
                 return True
@@ -390,6 +392,9 @@ class Conversation:
         if isinstance(cue, commands.AwaitPause):
             return self._emit(Finished(cue.id, ""))
         machine = self._machine
+        if not machine.takes_turns:  # the model may have a word of its own on the way
+            self._script.stop()
+            self._awaited.begin()
         self._cue.begin(cue)
         if isinstance(cue, commands.Play):  # an offline call has no time to fill
             self._script.play(Sound(cue.sound, cue.loop and machine.options.realtime))
@@ -398,8 +403,6 @@ class Conversation:
         machine.protected = self._cue.is_protected
         machine.say(begins=True)
         self._input.drive_reply(now, committed=not machine.options.realtime)
-        if not machine.takes_turns:
-            self._awaited.begin()
 
     def _say(self, say: commands.Say) -> None:
         begins = self._script.utterance is None

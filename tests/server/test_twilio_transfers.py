@@ -6,7 +6,6 @@ import contextlib
 import pytest
 
 from duplex import DuplexError
-from duplex_server import agents
 from duplex_server.protocols.twilio import transfer
 from duplex_server.protocols.twilio.twiml import APOLOGY
 from duplex_server.routes import twilio_line
@@ -60,8 +59,7 @@ async def test_a_person_is_briefed_and_the_agent_is_done_once_they_are_connected
         assert outline(await phone.end_dial(dial, "completed", bridged=True)) == [("Hangup", None)]
 
 
-async def test_a_long_word_is_not_taken_for_the_last(monkeypatch):
-    monkeypatch.setattr(agents, "LAST_WORD_S", 0.5)
+async def test_a_long_word_is_not_taken_for_the_last():
     async with calling(Agent("4111222233334444"), model=ScriptedModel(frames_per_word=14)) as (_, phone):
         [dial] = await phone.next_verbs()
         assert len(phone.heard) >= 14 * 640 and await phone.pick_up(dial)
@@ -83,8 +81,7 @@ async def test_the_caller_comes_back_even_to_a_full_and_draining_server_and_only
         server.server.gateway.draining = False
 
 
-async def test_a_tool_tries_two_desks_and_the_conversation_goes_on(monkeypatch):
-    monkeypatch.setattr(agents, "LAST_WORD_S", 0.5)
+async def test_a_tool_tries_two_desks_and_the_conversation_goes_on():
     said = []
 
     async def agent(call):
