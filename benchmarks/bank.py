@@ -2,7 +2,7 @@
 
 FOLDER has callers' channels from HarperValleyBank, each beside a JSON file with its `task` and timed `transcript`.
 They were speaking to a person, so their turns come in their own order whatever the agent asks. What they were never
-asked for is added: the PIN and the card number by keys, and a typed yes to each "Shall I".
+asked for is added: the PIN and the card number by keys, and a typed yes to each "Shall I" but a transfer.
 """
 
 import argparse
@@ -73,11 +73,12 @@ async def converse(url, turns):
                 for key in keys:
                     await line.press(key)
             elif "Shall I" in said and active_at > asked_at:
-                await line.send_text("Yes.")
+                await line.send_text("No." if "a person" in said else "Yes.")
             elif (turn := next(turns, None)) is not None:
                 await play(turn)
             else:
                 listening.cancel()
+                await asyncio.wait([listening])
                 break
     return events
 

@@ -59,6 +59,7 @@ async def bank(call):
         await session.update(prompt=FRAUD_PROMPT, tools=[replace_card, speak_to_person], voice="john")
         return "The caller has reached the fraud desk."
 
+    @tool(confirm="Shall I put you through to a person?")
     async def speak_to_person() -> str:
         """Put the caller through to a human."""
         answered = await call.transfer("+1 202 555 0142", brief="A verified caller wants help.", come_back=True)
@@ -66,7 +67,7 @@ async def bank(call):
 
     tools = [check_balance, move_money, replace_card, book_appointment, order_checks, reset_password, pay_bill]
     async with call.answer(prompt=PROMPT, auto_respond=False) as session:
-        await session.say("Harper Valley Bank. Calls may be recorded.", interruptible=False, wait=True)
+        await session.say("Hello. This call may be recorded.", interruptible=False, wait=True)
         async with session.private():
             pin = await session.ask("Please say or key in your PIN.", digits=4)
         if pin != "1234":

@@ -26,4 +26,6 @@ tests:
       - type: I want to report fraud.
         expect: {tool: report_fraud}
       - type: Put me through to a human.
+        expect: {says: put you through}
+      - type: Yes
         expect: {transfers_to: +1 202 555 0142}
