@@ -1,5 +1,7 @@
 """Who may use the server: API keys, client secrets, and which pages a browser may call from."""
 
+import base64
+import contextlib
 import hmac
 import ipaddress
 from typing import Any, NamedTuple
@@ -69,8 +71,8 @@ def check_caller(connection: HTTPConnection, settings: Settings) -> Admitted:
 
 def _offered(connection: HTTPConnection) -> list[bytes]:
     """A browser cannot set a WebSocket's headers, so it sends its key as a subprotocol."""
-    scheme, _, bearer = connection.headers.get("authorization", "").partition(" ")
-    keys = [bearer.strip().encode("latin-1")] if scheme.lower() == "bearer" else []
+    scheme, _, credentials = connection.headers.get("authorization", "").partition(" ")
+    keys = [credentials.strip().encode("latin-1")] if scheme.lower() == "bearer" else []
     for protocol in connection.scope.get("subprotocols", ()):
         kind, _, key = protocol.partition(".")
         if kind == "openai-insecure-api-key":
@@ -79,6 +81,10 @@ def _offered(connection: HTTPConnection) -> list[bytes]:
             keys.append(bytes.fromhex(key))
     if connection.scope["path"].endswith("/api/chat"):  # its clients can change nothing but the URL
         keys += [key.encode() for key in connection.query_params.getlist("api_key")]
+    # Asterisk can send only a user name and a password. Not elsewhere: a browser would repeat them for any page.
+    if scheme.lower() == "basic" and connection.scope["path"].endswith("/v1/asterisk"):
+        with contextlib.suppress(ValueError):
+            keys.append(base64.b64decode(credentials).partition(b":")[2])
     return keys
 
 

@@ -12,10 +12,10 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from duplex.errors import DuplexError
 from duplex.streaming import wire
 from duplex.system.share import metered
-from duplex_server.access import Admitted, check_caller, check_origin
+from duplex_server.access import Admitted, check_caller, check_key, check_origin, is_trusted
 from duplex_server.driver import Driver, farewell, run_call
 from duplex_server.gateway import Gateway
-from duplex_server.protocols import chat
+from duplex_server.protocols import asterisk, chat
 from duplex_server.protocols.base import Protocol
 from duplex_server.protocols.live import protocol as live
 from duplex_server.protocols.native import NativeProtocol
@@ -51,11 +51,17 @@ def routes(gateway: Gateway) -> list[WebSocketRoute]:
     def for_live(socket: WebSocket) -> Protocol:
         return live.LiveProtocol(gateway, allowed(socket).caller, metadata_of(socket))
 
+    def for_asterisk(socket: WebSocket) -> Protocol:
+        check_origin(socket, gateway.settings)
+        check_key(socket, gateway.settings)  # not a client secret, whose holder could then claim any number
+        return asterisk.AsteriskProtocol(gateway, is_trusted(socket, gateway.settings), metadata_of(socket))
+
     return [
         WebSocketRoute(wire.PATH, partial(serve_socket, gateway, for_native, _run_or_resume)),
         WebSocketRoute(chat.PATH, partial(serve_socket, gateway, for_chat, run_call)),
         WebSocketRoute(realtime.PATH, partial(serve_socket, gateway, for_realtime, run_call)),
         WebSocketRoute(live.PATH, partial(serve_socket, gateway, for_live, run_call)),
+        WebSocketRoute(asterisk.PATH, partial(serve_socket, gateway, for_asterisk, run_call)),
     ]
 
 
