@@ -7,7 +7,7 @@ import json
 import logging
 from collections import deque
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import msgspec
 from msgspec import Meta
@@ -152,6 +152,6 @@ def _command(name: str, **fields: Any) -> str:
     return json.dumps({"command": name, **fields})
 
 
-def _cannot_transfer(to: str, caller_id: str | None) -> None:
+def _cannot_transfer(*request: object) -> NoReturn:
     message = "Asterisk's WebSocket cannot carry a transfer. Hang up, and let the dialplan go on. See docs/asterisk.md."
     raise DuplexError("transfer_unsupported", message)
