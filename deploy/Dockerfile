@@ -14,7 +14,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY duplex duplex
 COPY server server
 COPY clients clients
-RUN pip install --no-cache-dir '.[cascade,mcp,webrtc]'
+RUN pip install --no-cache-dir '.[cascade,mcp,tracing,webrtc]'
 
 RUN useradd --create-home --uid 1000 duplex && install -d -o duplex /models /agent
 USER 1000

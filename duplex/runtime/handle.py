@@ -93,8 +93,9 @@ class CallHandle(Link):
             self._pipeline_task = asyncio.create_task(metered(self._run_pipeline(self._pipeline)))
         recorder = runtime.recorder if setup.recorded else None
         recording = Recording(recorder, self.id, self.options, runtime.info, self.outbox) if recorder else None
+        listener = self._place.enter_context(runtime.watching(self, recording))
         self._runner.submit(
-            Arrival(mailbox, self.options, persona, setup, recording, self._share, runtime.is_recovering)
+            Arrival(mailbox, self.options, persona, setup, listener, self._share, runtime.is_recovering)
         )
         await self.outbox.changed.wait_until(lambda: mailbox.ready or self.closed)
         if not mailbox.ready:

@@ -6,7 +6,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -20,17 +20,21 @@ from duplex.models.base import Model, ModelFront, ModelInfo, Scorer, Scores
 from duplex.options import EngineOptions, SessionOptions
 from duplex.runtime.cores import RemoteCores
 from duplex.runtime.load import load_model
-from duplex.runtime.recorder import CLIP, Recorder
+from duplex.runtime.recorder import CLIP, Recorder, Recording
 from duplex.runtime.runners import LoopRunner, Runner, ThreadRunner
+from duplex.runtime.stats import AgentStats
+from duplex.runtime.tracing import Tracing
 from duplex.runtime.vad import load_detector
 from duplex.runtime.worker import Worker
 from duplex.scheduler.admission import Room, tightest
 from duplex.system.process import Health
 from duplex.system.share import Share
+from duplex.tools import Tool
 from duplex.turns.values import Setup
 
 if TYPE_CHECKING:
     from duplex.backends.server import OpenAIServer
+    from duplex.runtime.handle import CallHandle
 
 FAILED = {"transcription_failed": "stt", "answer_failed": "llm", "speech_failed": "tts"}
 
@@ -50,6 +54,7 @@ class Runtime:
         self.options, self._source = options, model
         self.recorder = None if options.record is None else Recorder(options.record, options.record_keys)
         self.tools = EngineTools()
+        self.agent_stats, self._tracing = AgentStats(), Tracing()
         self.started = False
         self.connecting = 0  # calls whose personas are being prepared
         self.failures = dict.fromkeys(FAILED.values(), 0)  # that reached a call, by backend
@@ -66,6 +71,7 @@ class Runtime:
             message = "Several front ends or devices take several processes, which only `duplex serve` starts."
             raise DuplexError("invalid_option", message)
         if not self._loaded:
+            self._tracing.configure()
             try:
                 model = load_model(source, self.options) if isinstance(source := self._source, str | None) else source
             except ModuleNotFoundError as error:
@@ -85,6 +91,7 @@ class Runtime:
     async def start(self) -> None:
         """`stop` must follow, even if this fails. What is begun here is ended in the reverse order."""
         self.started, self._scoring = True, asyncio.Lock()  # so that only one recording is in memory at a time
+        self._stack.push_async_callback(self._close_tracing)
         self.tools = EngineTools(await connect_all(self.options, self._stack))  # it fails sooner than a model loads
         loading = asyncio.ensure_future(asyncio.to_thread(self.load))
         try:
@@ -109,6 +116,10 @@ class Runtime:
         """A tool that has started finishes, or times out, even if its call has ended."""
         if self.tools.running:
             await asyncio.wait(self.tools.running)
+
+    async def _close_tracing(self) -> None:
+        tracing, self._tracing = self._tracing, Tracing()  # the engine may be entered again
+        await asyncio.to_thread(tracing.close)
 
     async def stop(self) -> None:
         parts, self._loaded, self.started = self._loaded, None, False
@@ -166,6 +177,29 @@ class Runtime:
         """For each of a call's events."""
         if isinstance(event, ErrorEvent) and event.code in FAILED:
             self.failures[FAILED[event.code]] += 1
+
+    @contextlib.contextmanager
+    def watching(self, call: "CallHandle", recording: Recording | None) -> Iterator[Recording | None]:
+        """Counts a call's tools and tokens, and traces it. The worker is to be given what this yields."""
+
+        def find_tool(name: str) -> Tool | None:
+            named = (tool for tool in (*call.options.tools, *self.tools.tools) if tool.name == name)
+            return min(named, key=lambda tool: not tool.invoke, default=None)  # the server's wins over a client's
+
+        call.outbox.observers.append(self.agent_stats.observer(find_tool))
+        if not (tracer := self._tracing.tracer()):
+            yield recording
+            return
+        from duplex.runtime.spans import CallTrace, PrivacyTap  # the engine alone does not need OpenTelemetry
+
+        about = {"duplex.model": self.info.name, "duplex.mode": call.options.mode}
+        has_content = self._tracing.has_content and call.options.record
+        trace = CallTrace(tracer, self._tracing.end, call.id, about, find_tool, has_content)
+        call.outbox.observers.append(trace.take)
+        try:
+            yield cast(Recording, PrivacyTap(recording, trace.take)) if has_content else recording
+        finally:
+            trace.close(call.outbox.error)
 
     def is_recovering(self) -> bool:
         return any(each.essential and each.recovering for each in (*self.own_health, *self.shared_health))

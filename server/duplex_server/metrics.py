@@ -27,11 +27,14 @@ METRICS = {  # each one's meaning, and then its labels
     "cache_drops": ("Times that a call's pages made way for others",),
     "model_seconds": ("Model time", "work"),
     "refusals": ("Callers turned away", "reason"),
+    "tool_calls": ("Calls of tools", "tool", "outcome"),
+    "tokens": ("The chat model's tokens. Those that were cached are part of the input", "kind"),
 }
 HISTOGRAMS = {
     "step_seconds": ("Time of a batched step",),
     "batch_size": ("Calls in a step",),
     "reply_seconds": ("The wait for a reply, by stage", "stage"),
+    "tool_seconds": ("Time that a tool took", "tool"),
 }
 ADDED_UP = ("process_cpu_seconds", "process_resident_memory_bytes")  # over the server's processes
 
@@ -54,8 +57,10 @@ class StatusCollector(Collector):
             yield family
         for name, (meaning, *labels) in HISTOGRAMS.items():
             histogram = HistogramMetricFamily(f"duplex_{name}", meaning, labels=labels)
-            for series in dict.fromkeys(key[:-1] for key in values[name]):
-                *buckets, (_, total) = ((key[-1], count) for key, count in values[name].items() if key[:-1] == series)
+            by_series: dict[tuple[str, ...], list[tuple[str, float]]] = defaultdict(list)
+            for key, count in values[name].items():
+                by_series[key[:-1]].append((key[-1], count))
+            for series, (*buckets, (_, total)) in by_series.items():
                 histogram.add_metric(series, buckets, total)
             yield histogram
         yield from self._processes()

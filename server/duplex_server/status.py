@@ -64,6 +64,11 @@ def own_status(gateway: Gateway) -> Status:
         tally.update({(name, label): value for label, value in values.items()})
     for stage, histogram in now.stats.reply_seconds.items():
         tally.update(_buckets(histogram, "reply_seconds", stage))
+    agent = runtime.agent_stats
+    tally.update({("tokens", kind): count for kind, count in agent.tokens.items()})
+    tally.update({("tool_calls", *labels): count for labels, count in agent.tool_calls.items()})
+    for tool, histogram in agent.tool_seconds.items():
+        tally.update(_buckets(histogram, "tool_seconds", tool))
     for kind, servers in runtime.servers.items():
         for index, server in enumerate(servers):
             tally["server_down", kind, str(index)] = server.is_down
