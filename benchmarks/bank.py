@@ -84,7 +84,8 @@ async def converse(url, turns):
 
 
 def plain(text):
-    return re.sub(r"\W", "", str(text).casefold().replace(":00", ""))
+    """A branch is open by day, so a time needs no AM or PM."""
+    return re.sub(r":00|(?<=\d) ?[ap]\.?m\b|\W", "", str(text).casefold())
 
 
 def is_done(task, events):

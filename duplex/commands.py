@@ -125,6 +125,7 @@ class Ask:
     digits: int = 0
     yes_or_no: bool = False
     timeout_s: float = ANSWER_WITHIN_S  # of silence, after which it is asked again
+    pause_s: float = 0  # a shorter silence after a turn leaves the answer open
 
     def __post_init__(self) -> None:
         if not is_text(self.text, MAX_TEXT_CHARS // 2) or not self.text.strip():
@@ -133,6 +134,8 @@ class Ask:
             raise DuplexError("invalid_argument", f"digits must be a whole number from 1 to {MAX_DIGITS}.")
         if type(self.timeout_s) not in (int, float) or not 0.1 <= self.timeout_s <= 600:
             raise DuplexError("invalid_argument", "timeout_s must be from 0.1 to 600.")
+        if type(self.pause_s) not in (int, float) or not 0 <= self.pause_s <= (0 if self.digits else 60):
+            raise DuplexError("invalid_argument", "pause_s must be from 0 to 60, and does not go with digits.")
 
 
 @dataclass(frozen=True)

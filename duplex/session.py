@@ -231,13 +231,17 @@ class DuplexSession:
         finished = await self._link.request(cue)
         return Said(finished.text or "", finished.interrupted)
 
-    async def ask(self, question: str, *, digits: int = 0, timeout_s: float = ANSWER_WITHIN_S) -> str | None:
+    async def ask(
+        self, question: str, *, digits: int = 0, timeout_s: float = ANSWER_WITHIN_S, pause_s: float = 0
+    ) -> str | None:
         """The caller's answer, to which the model does not reply. With `digits`, that many, spoken or keyed.
 
         It asks again after `timeout_s` of silence or a wrong count, and gives None after three tries or a hang-up.
+        With `pause_s`, the answer has every turn until the caller has been quiet for that long.
         """
         self._require_input()
-        return (await self._link.request(Ask(new_request_id(), question, digits, timeout_s=timeout_s))).text
+        ask = Ask(new_request_id(), question, digits, timeout_s=timeout_s, pause_s=pause_s)
+        return (await self._link.request(ask)).text
 
     async def confirm(self, question: str, *, timeout_s: float = ANSWER_WITHIN_S) -> bool:
         """True only if the caller heard the whole question, and said yes."""

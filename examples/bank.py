@@ -37,7 +37,7 @@ def book_appointment(day: Literal["Monday", "Tuesday", "Wednesday", "Thursday", 
 async def bank(call):
     async def order_checks() -> str:
         """Order a new checkbook."""
-        return f"A checkbook is on its way to: {await session.ask('What is your full address?')}"
+        return f"A checkbook is on its way to: {await session.ask('What is your full address?', pause_s=2)}"
 
     async def reset_password() -> str:
         """Reset the caller's password."""

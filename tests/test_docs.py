@@ -143,6 +143,25 @@ def test_the_readmes_agent_passes_its_test_word_for_word_with_no_other_server(tm
     assert result.returncode == 0 and "1 passed" in result.stdout, result.stdout + result.stderr
 
 
+@pytest.mark.models
+def test_the_banks_line_passes_its_tests_on_the_default_cascade():
+    result = subprocess.run([*REAL, "test", "examples/bank.yaml", "--model=cascade"], cwd=ROOT, capture_output=True)
+    assert result.returncode == 0 and b"2 passed" in result.stdout, result.stdout + result.stderr
+
+
+@pytest.mark.models
+async def test_the_cafe_is_given_the_passage_that_answers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "faq").mkdir()
+    (tmp_path / "faq/cafe.md").write_text(*blocks("markdown", "knowledge.md"))
+    exec(*blocks("python", "knowledge.md"), names := {})
+    with serving(engine := with_chat({}, agent=names["cafe"])) as server:
+        async with DuplexSession.connect(server.url, realtime=False) as session:
+            await session.send_text("Where can I leave my car?")
+            await session.reply()
+    assert "behind the building" in str(engine.chat.requests[0].messages)
+
+
 async def test_the_guides_payment_takes_keys_in_private(guide):
     with running_app(guide.engine.asgi(agent=guide.payments, **SIGNED)) as port:
         async with Carrier(f"http://127.0.0.1:{port}") as phone:

@@ -103,10 +103,14 @@ class Questions:
         self._call.instruct(AwaitAnswer(self._waiting, ms))
 
     async def _read_words(self, replies: Replies, ask: Ask) -> str | None:
+        turns = []
         async for reply in replies:
             if isinstance(reply, TranscriptEvent):
-                return reply.text
-        return None
+                turns.append(reply.text)
+                if not ask.pause_s or len(turns) == MAX_HEARD:
+                    break
+                self._wait(round(ask.pause_s * 1000))
+        return " ".join(turns) or None
 
     async def _read_yes_or_no(self, replies: Replies, ask: Ask) -> str | None:
         """Nobody can agree to what they have not heard."""

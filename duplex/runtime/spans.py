@@ -59,6 +59,7 @@ class CallTrace:
         self._agent: Span | None = None  # it opens with the reply's first tool or its first sound
         self._question: tuple[Span, int] | None = None  # a user's turn that has no reply yet, and when it ended
         self._speaking: tuple[int, int] | None = None  # the agent's turn, and when its sound began
+        self._stages: list[tuple[str, Span, int, int]] = []  # each with its parent, start and end
         self._usage = Counter[str]()  # of the reply in hand
         self._tools: dict[str, Span] = {}
         self._held: dict[int, tuple[Span, int]] = {}  # turns that have ended, and when
@@ -104,7 +105,7 @@ class CallTrace:
                 self._reply(now).set_attribute("duplex.turn.end_reason", event.reason)
                 self._end_reply(now)
             case TimingEvent():
-                self._draw_stages(event, now)
+                self._place_stages(event, now)
             case ResponseDone():
                 self._usage.update(dict(zip(USAGE, event.tokens, strict=True)))
                 if event.error:
@@ -150,16 +151,19 @@ class CallTrace:
             self._agent = self._start("agent_turn", self._call, at, {"gen_ai.operation.name": "invoke_agent"})
         return self._agent
 
-    def _draw_stages(self, timing: TimingEvent, now: int) -> None:
-        """End to end, up to the first sound, which is now."""
+    def _place_stages(self, timing: TimingEvent, now: int) -> None:
+        """End to end, up to now. They are drawn when the reply ends, since a later timing may replace this one."""
         at = now - int(timing.total_ms * 1e6)
-        reply = self._reply(at)
+        reply, self._stages = self._reply(at), []
         reply.set_attribute("duplex.reply.wait_ms", timing.total_ms)
         for stage, ms in timing.stages.items():
-            span = self._start(stage, self._question[0] if self._question and stage in USERS_STAGES else reply, at)
-            self._end(span, at := at + int(ms * 1e6))
+            parent = self._question[0] if self._question and stage in USERS_STAGES else reply
+            self._stages.append((stage, parent, at, at := at + int(ms * 1e6)))
 
     def _end_reply(self, now: int) -> None:
+        for stage, parent, start, end in self._stages:
+            self._end(self._start(stage, parent, start), end)
+        self._stages = []
         if self._agent or self._speaking or self._usage:
             span, turn_id = self._reply(now), self._speaking[0] if self._speaking else 0
             span.set_attributes(self._usage if self._usage.total() else {})  # some chat models do not count

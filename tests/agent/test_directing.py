@@ -79,6 +79,7 @@ async def test_what_cannot_be_played_or_asked_is_a_named_error_and_the_call_goes
             (line.app.play(ONE, rate=0), "invalid_argument"),
             (line.app.say(" ", wait=True), "invalid_argument"),
             (line.app.ask("Which?", digits=-1), "invalid_argument"),
+            (line.app.ask("Which?", digits=4, pause_s=2), "invalid_argument"),
         ):
             with pytest.raises(DuplexError) as raised:
                 await wrong
@@ -108,6 +109,14 @@ async def test_spoken_digits_are_gathered_through_pauses(mode):
         await line.caller.hears("Your PIN?")
         await line.app.send(joined(TWO, silence(3), ONE, silence(3), THREE, silence(3)))
         assert await asking == "213" and line.caller.heard == ["Your PIN?"]
+
+
+async def test_a_long_answer_goes_on_until_the_pause_that_was_named():
+    async with directed("remote", realtime=False) as line:
+        asking = asyncio.create_task(line.app.ask("Your address?", pause_s=3))
+        await line.caller.hears("Your address?")
+        await line.app.send(joined(TWO, silence(2), ONE, silence(5)))
+        assert await asking == "two one" and not line.chat.requests
 
 
 async def test_a_wrong_count_is_asked_for_again_and_keys_may_cut_the_question_short():

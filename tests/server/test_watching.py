@@ -28,6 +28,7 @@ from tests.support.chat_server import RuleChat, call, chat_server, running_app
 from tests.support.cli import ROOT, metric, served
 from tests.support.collector import collecting
 from tests.support.conversation import of_type, until
+from tests.support.directed import directed
 from tests.support.hearing import ONE, TWO
 from tests.support.scripted import ScriptedModel
 from tests.support.server import eventually, serving
@@ -91,6 +92,20 @@ async def test_a_call_has_its_turns_and_they_have_their_stages_and_tools(collect
     assert (stages[0].name, stages[0].parent, stages[-1].parent) == ("endpointing", user.id, agent.id)
     (used,) = collector.named("execute_tool add")
     assert (used.parent, used.attributes["gen_ai.tool.name"], used.failed) == (agent.id, "add", False)
+
+
+async def test_a_filler_does_not_hide_its_tool_or_draw_the_stages_twice(collector):
+    @tool(filler="One moment.")
+    async def slow():
+        await eventually(lambda: of_type(line.caller.events, "timing"))
+        return "done"
+
+    async with directed("local", {"look": [call("slow")]}, tools=[slow]) as line:
+        await line.app.send_text("Look it up")
+        await line.caller.hears("Result done")
+    _, timing = of_type(line.caller.events, "timing")
+    drawn = {stage: [(span.end - span.start) / 1e6 for span in collector.named(stage)] for stage in timing.stages}
+    assert "tools" in drawn and drawn == {stage: [pytest.approx(ms, abs=1e-3)] for stage, ms in timing.stages.items()}
 
 
 async def test_by_default_failures_are_shown_and_no_words_are(collector):

@@ -25,6 +25,7 @@ from duplex.backends.llm.schemas import (
 )
 
 MAX_DECOY_CHANCE = 0.1  # a real request gives it next to none
+MIN_BARE_CHANCE = 0.9  # of the name of a tool with no arguments, which has nothing else to be checked by
 LIKELY = 0.5  # below this probability, an optional value that nobody said is not worth a second look
 SURE = 0.97  # from this probability, a value needs no other grounds
 # In log odds, what the conversation must add to a value that nobody said. A required choice needs less, since it is
@@ -72,7 +73,9 @@ class CallWriter:
             if logits.softmax(-1)[self.grammars.encode(decoy)[0]] > MAX_DECOY_CHANCE:
                 return None
         written = yield from self._write(start, one_of(f'{name}",' for name in self.prompt.tools))
-        return written.text.removesuffix('",')
+        name = written.text.removesuffix('",')
+        is_bare = self.optional and not properties_of(self.prompt.tools[name])
+        return None if is_bare and self._weakest(written)[1] < MIN_BARE_CHANCE else name
 
     def _arguments(self, start: str, schema: Schema) -> Steps[dict[str, Any] | NoCall]:
         """Those that are required or were mentioned come first. Then any more that the model wants."""
@@ -99,10 +102,11 @@ class CallWriter:
             own = left.pop(name)
             needed = name in required and not takes_null(own)
             insists = needed and not self.optional
-            found = yield from self._value(so_far + key, own, said[name], insists)
-            if insists or (
-                yield from self._has_grounds(so_far + key, found, known if choices_of(own) else None, needed)
-            ):
+            # A choice that another argument has taken is no grounds: "from savings" is not also "to savings".
+            taken = {value for value in arguments.values() if isinstance(value, str)}
+            found = yield from self._value(so_far + key, own, [c for c in said[name] if c not in taken], insists)
+            grounds = known - taken if choices_of(own) else None
+            if insists or (yield from self._has_grounds(so_far + key, found, grounds, needed)):
                 arguments[name] = found.value
             elif needed:
                 return NoCall(missing=name)

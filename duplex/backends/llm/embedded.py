@@ -209,26 +209,27 @@ class ChatModel:
             return [token]
         chance = float(logits.softmax(-1)[self._opener[0]]) if len(self._opener) == 1 else 0.0
         chosen, required = [token] == self._opener, generation.request.tool_choice != "auto" and not answer.calls
+        needs_passages = prompt.withholds_passages and not answer.tokens
         if not (required or chosen or (chance >= MIN_CALL_CHANCE and not answer.tokens)):
-            return [token]
+            return self._take_tools_away(generation, NoCall()) if needs_passages else [token]
         before, blank = generation.start + answer.tokens + self._opener, self._encode(prompt.blank) + self._opener
         writer = CallWriter(self._grammars, generation.context, prompt, before, blank, not required, not answer.calls)
         if isinstance(call := (yield from writer.write()), str) and call not in answer.calls:
             return self._opener + self._grammars.encode(call) + self._encode(CALL_CLOSER)
         if answer.calls or isinstance(call, str):  # it has run out of calls to make
             return [self._tokenizer.eos_token_id]
-        if not chosen and chance < RESTART_CHANCE:
-            return [token]
-        self._take_tools_away(generation, call)
-        return []
+        if chosen or chance >= RESTART_CHANCE:
+            return self._take_tools_away(generation, call)
+        return self._take_tools_away(generation, NoCall()) if needs_passages else [token]
 
-    def _take_tools_away(self, generation: Generation, reason: NoCall) -> None:
-        """A small model that is shown tools and is kept from calling one recites its instructions."""
+    def _take_tools_away(self, generation: Generation, reason: NoCall) -> list[int]:
+        """A small model that is shown tools and is kept from calling one recites its instructions. Gives no tokens."""
         note = [{"role": "user", "content": ASK_FOR.format(reason.missing)}] if reason.missing else []
         generation.prompt = self._prompter.prompt(ChatRequest(generation.request.messages + note))
         generation.start = self._encode(generation.prompt.text)
         self._keep(generation.context)
         generation.context = self._closest_context(generation.start)
+        return []
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))

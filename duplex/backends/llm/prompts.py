@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from duplex.backends.llm.base import ChatRequest, Message, ToolCall
 from duplex.backends.llm.markup import THOUGHT_TAGS, Sections, new_call_id
 from duplex.backends.llm.schemas import Schema, plain
-from duplex.backends.llm.templates import OPENING, arguments_of, for_template, offered_tools
+from duplex.backends.llm.templates import OPENING, REFERENCE, arguments_of, for_template, offered_tools
 from duplex.errors import DuplexError
 
 CALL_OPENER, CALL_CLOSER = "<tool_call>", "</tool_call>"
@@ -36,6 +36,7 @@ class Prompt(NamedTuple):
     decoy: str | None
     said: str  # by the user and by tools
     latest: str  # the user's last turn
+    withholds_passages: bool  # that may answer that turn
 
 
 class Prompter:
@@ -57,7 +58,10 @@ class Prompter:
         decoys = [DECOY] if with_decoy and tools and request.tool_choice == "auto" and is_free else []
         shown = self._without_markers([{"type": "function", "function": tool} for tool in tools + decoys])
 
-        messages = [_with_parsed_arguments(each) for each in for_template(request.messages, self.supports_tools)]
+        # A small model that is shown both tools and passages ignores the passages, or takes them for a request.
+        history = [each for each in request.messages if not (tools and each["role"] == REFERENCE)]
+        withholds = len(history) < len(request.messages) and history[-1]["role"] == "user"
+        messages = [_with_parsed_arguments(each) for each in for_template(history, self.supports_tools)]
         messages = self._without_markers(messages)
         instructions = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
         instructions += [GUIDANCE] if tools else []
@@ -66,7 +70,7 @@ class Prompter:
         blank = self._render([*system, {"role": "user", "content": OPENING}], shown) if tools else ""
         said = " ".join(each["content"] for each in messages if each["role"] != "assistant")
         spoken = [each.get("content") or "" for each in request.messages if each["role"] == "user"]
-        return Prompt(text, blank, schemas, "answer" if decoys else None, said, "".join(spoken[-1:]))
+        return Prompt(text, blank, schemas, "answer" if decoys else None, said, "".join(spoken[-1:]), withholds)
 
     def _render(self, messages: list[Message], tools: list[dict[str, Any]]) -> str:
         options = self._options | {"tools": tools or None, "add_generation_prompt": True, "tokenize": False}
