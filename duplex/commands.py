@@ -189,6 +189,8 @@ class CommitOnly(Commit):
 class RespondAtPause:
     """A `Respond` that waits for a pause. Any reply that begins before then takes its place."""
 
+    after: int | None = None  # the latest reply that its sender knew of. A later one has already taken its place
+
 
 @dataclass(frozen=True)
 class AddMessage:

@@ -14,7 +14,7 @@ ENGINE = {
     "system": "errors",
     "tools": "errors system",
     "options": "errors tools",
-    "commands": "errors tools options",
+    "commands": "errors frames tools options",
     "events": "frames commands",
     "text": "",
     "streaming": "system",

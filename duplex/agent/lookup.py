@@ -42,6 +42,6 @@ class Lookup:
         """They go just before the question and are not kept, so all that is earlier still hits the prefix cache."""
         if not self._found or self._wanted(folder, messages) != self._searched:
             return messages
-        quoted = "\n".join(json.dumps(passage.text, ensure_ascii=False) for passage in self._found)
+        quoted = "\n".join(json.dumps(" ".join(each.text.split()), ensure_ascii=False) for each in self._found)
         at = _latest_question(messages)
         return [*messages[:at], {"role": REFERENCE, "content": f"{LEAD_IN}\n{quoted}\n"}, *messages[at:]]

@@ -215,6 +215,8 @@ class Pipeline:
                 await self._jobs.put(partial(self._speculate, turn, turn.frames.copy(), event))
             case ReplyWanted():
                 self._awaited = event
+                if responder:
+                    responder.expect(event)
                 await self._jobs.put(partial(self._answer, event))
             case ReplyCancelled():
                 self._cancel()

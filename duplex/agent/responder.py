@@ -68,6 +68,7 @@ class Responder:
         self._say: Callable[[str], None] | None = None  # adds to the spoken reply, while that waits for tools
         self._holding: tuple[int, Rounds] | None = None  # the latest spoken reply
         self._set_aside: Rounds | None = None  # a reply that gave up the floor, and goes on once its tools are done
+        self._latest_reply, self._is_expected = 0, False  # that was wanted, and whether `answer` is still to come
         self._closed = False
 
     # What the pipeline tells it
@@ -79,8 +80,13 @@ class Responder:
             if self.settings.spoken:
                 self._tasks.create_task(self._anticipate(draft))
 
+    def expect(self, wanted: ReplyWanted) -> None:
+        """`answer` follows once the user's words are known, unless the reply loses the floor first."""
+        self._latest_reply, self._is_expected = wanted.reply, True
+
     def answer(self, wanted: ReplyWanted, unheard: bool) -> None:
         """`unheard` says that the user's turn could not be transcribed."""
+        self._is_expected = False
         settings, rounds, self._set_aside = wanted.settings or self.settings, self._set_aside, None
         if rounds and wanted.requested:  # the results follow what was said while the tools ran
             self._history.move_to_end(rounds.made.values())
@@ -124,6 +130,7 @@ class Responder:
         self._drop_draft()
 
     def reply_lost_the_floor(self) -> None:
+        self._is_expected = False
         self.cancel(detached_too=False)
         self.tell_if_untold()
 
@@ -211,9 +218,9 @@ class Responder:
         """If a result's reply was cancelled and no other is coming, it is told at the next pause."""
         if not self._untold or self.toolbox.running or self.replying or self._call.is_occupied or self._closed:
             return
-        if self._set_aside:
-            self._call.instruct(RespondAtPause())
-        elif not self._user_speaking:
+        if self._set_aside and not self._is_expected:
+            self._call.instruct(RespondAtPause(after=self._latest_reply))
+        elif not (self._set_aside or self._user_speaking):
             self._begin(self._tell_results(), detached=True)
 
     # The loop

@@ -65,6 +65,7 @@ class Conversation:
         self._failures = Failures(self._script, self._emit)
         self._is_cascade, self._tools_running = model.needs_answerer, False
         self._turn_id = 0  # the latest, of either speaker
+        self._chat_reply = 0  # the latest that the chat model was asked for
         self._typed: commands.SendText | None = None  # until its turn has ended
         self._settings: commands.ResponseSettings | None = None  # of the reply that was last asked for
         self._language: str | None = None  # that the user was last heard to speak
@@ -356,7 +357,7 @@ class Conversation:
             case commands.SayAtPause(text):
                 self._deferred.apology |= text is None
                 self._deferred.add_results(text or "")
-            case commands.RespondAtPause():
+            case commands.RespondAtPause(after) if after in (None, self._chat_reply):
                 self._deferred.wants_reply = True
             case commands.AnswerText():
                 self._answer(command)
@@ -528,6 +529,7 @@ class Conversation:
                 settings, self._settings = self._settings if machine.requested else None, None
                 if self._chat_replies and not self._script.utterance:
                     self._deferred.results = ""  # the chat model is about to give them afresh
+                    self._chat_reply = machine.replies
                     self._script.expect_answer(machine.replies)
                     self._emit(ReplyWanted(machine.replies, options, machine.requested, settings))
 

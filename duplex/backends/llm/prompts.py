@@ -20,6 +20,7 @@ GUIDANCE = (
     "Leave out optional arguments that the user did not give."
 )
 ASK_FOR = "First ask me for the {}, in one short question."  # as the user's words: it would read a note aloud
+AFTER_PASSAGES = "Question: {}\nAnswer:"  # or it may chat, or read a passage's heading aloud
 # A small model that has tools calls one whatever it is asked, but it chooses well among them. This one is never run:
 # choosing it means answering in words.
 DECOY = {
@@ -61,6 +62,8 @@ class Prompter:
         # A small model that is shown both tools and passages ignores the passages, or takes them for a request.
         history = [each for each in request.messages if not (tools and each["role"] == REFERENCE)]
         withholds = len(history) < len(request.messages) and history[-1]["role"] == "user"
+        if [each["role"] for each in history[-2:]] == [REFERENCE, "user"]:
+            history[-1] = history[-1] | {"content": AFTER_PASSAGES.format(history[-1]["content"])}
         messages = [_with_parsed_arguments(each) for each in for_template(history, self.supports_tools)]
         messages = self._without_markers(messages)
         instructions = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
