@@ -17,6 +17,7 @@ from duplex.backends.llm.grammar import MAX_CALL_TOKENS, NO_ANSWER, Grammars
 from duplex.backends.llm.markup import REASONING_TOKENS, THOUGHT_TAGS, Sections
 from duplex.backends.llm.narrow_decoder import NarrowDecoder, can_narrow
 from duplex.backends.llm.prompts import ASK_FOR, CALL_CLOSER, CALL_OPENER, CALL_TAGS, TAGS, Prompt, Prompter, parse_call
+from duplex.backends.llm.templates import REFERENCE
 from duplex.backends.pretrained import cache_argument, halve, pretrained
 from duplex.errors import DuplexError
 
@@ -224,8 +225,11 @@ class ChatModel:
 
     def _take_tools_away(self, generation: Generation, reason: NoCall) -> list[int]:
         """A small model that is shown tools and is kept from calling one recites its instructions. Gives no tokens."""
-        note = [{"role": "user", "content": ASK_FOR.format(reason.missing)}] if reason.missing else []
-        generation.prompt = self._prompter.prompt(ChatRequest(generation.request.messages + note))
+        messages = generation.request.messages
+        if reason.missing:  # a task is under way, from which passages would only distract it
+            messages = [each for each in messages if each["role"] != REFERENCE]
+            messages.append({"role": "user", "content": ASK_FOR.format(reason.missing)})
+        generation.prompt = self._prompter.prompt(ChatRequest(messages))
         generation.start = self._encode(generation.prompt.text)
         self._keep(generation.context)
         generation.context = self._closest_context(generation.start)
