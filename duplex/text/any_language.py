@@ -15,6 +15,8 @@ _NOT_DIALLED = re.compile(
     r"|[0-9]+\.[0-9]+|[1-9][0-9]*0[-–][1-9][0-9]*0|[12][0-9]{3}[-–][12][0-9]{3}"  # a decimal, a range
 )
 _EMPHASIS = re.compile(r"\*{2,}|__+|(?<![0-9])\*|[\[\]]")
+_IBAN = re.compile(r"\b[A-Z]{2}[0-9]{2}(?: [A-Z0-9]{4})+(?: [A-Z0-9]{1,3})?$")
+SPELT = re.compile(r"[^\W_](?:-[^\W_]){2,}|[A-Z]-[A-Z]")
 MIN_DIGITS = 7  # of a phone number
 MAX_GROUPS = 5
 
@@ -47,6 +49,23 @@ def dialled_groups(tokens: Tokens) -> list[str]:
 
 def dialling_goes_on(tokens: Tokens) -> bool:
     return not tokens[0].closing and _are_joined(tokens, 0)
+
+
+def is_in_iban(tokens: Tokens) -> bool:
+    """Whether it is one of the groups of an account number such as "DE44 5001 0517 5407 3249 31"."""
+    if re.fullmatch("[A-Z]{2}[0-9]{2}", tokens[0].body) and re.fullmatch("[A-Z0-9]{4}", tokens.after):
+        return True
+    return bool(re.fullmatch("[A-Z0-9]{1,4}", tokens[0].body) and _IBAN.search(f"{tokens.so_far} {tokens[0].body}"))
+
+
+def iban_goes_on(tokens: Tokens) -> bool:
+    return len(tokens[0].body) == 4 and bool(re.fullmatch("[A-Z0-9]{1,4}", tokens.after))
+
+
+def spaced_out(code: str) -> str:
+    """A character at a time, with a pause at each hyphen and between groups of digits."""
+    grouped = re.sub("[0-9]+", lambda run: "-".join(in_groups(run[0])), code.upper())
+    return ", ".join(map(" ".join, grouped.split("-")))
 
 
 def in_groups(digits: str) -> list[str]:
@@ -84,4 +103,4 @@ def _is_dialled(run: list[str]) -> bool:
     sizes = [len(group) for group in re.findall("[0-9]+", " ".join(run))]
     if len(run) < 2 or sum(sizes) < MIN_DIGITS:
         return False
-    return run[0][0] in "+0" or sizes[-2:] == [3, 4] or (len(sizes) > 2 and set(sizes) == {4})
+    return run[0][0] in "+0" or sizes[-2:] == [3, 4] or sizes.count(4) > 2 or sizes[:2] == [4, 6]

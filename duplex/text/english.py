@@ -3,7 +3,9 @@
 import re
 
 from duplex.text import english_tables as tables
+from duplex.text.amounts import MINUS
 from duplex.text.any_language import ADDRESS, without_emphasis
+from duplex.text.english_codes import certain_code, is_letter_a, possible_code
 from duplex.text.english_figures import (
     AMOUNT,
     MERIDIEM,
@@ -13,6 +15,7 @@ from duplex.text.english_figures import (
     figures,
     is_scale,
     read_figures,
+    standardise,
     unit,
     unit_after_space,
 )
@@ -31,7 +34,10 @@ _PIECE = re.compile(rf"(?!\.){NUMBER.rpartition('|')[0]}|{_LETTERS}(?:['’-]{_L
 
 def read(tokens: Tokens, lexicon: Lexicon) -> str:
     """The token's body and its closing punctuation."""
+    standardise(tokens)
     body, closing = tokens[0].body, tokens[0].closing
+    if spoken := certain_code(body, tokens):
+        return spoken + closing
     if spoken := _leading_abbreviation(body, tokens):
         return spoken + closing.removeprefix(".")
     if spoken := _abbreviation(body, tokens):
@@ -39,10 +45,10 @@ def read(tokens: Tokens, lexicon: Lexicon) -> str:
     if (spoken := _beside_a_number(body, tokens)) is not None:
         return spoken + _closing_after_abbreviation(tokens)
     if (body.isalpha() and body not in tables.SYMBOLS and body != "x") or _INITIALS.fullmatch(body):
-        return body + closing
+        return body + (closing or "," * is_letter_a(tokens))
     spoken = _symbol(body, tokens) or _address(body, lexicon) or _star_code(body, tokens)
     if not spoken and _FIGURE.search(body):
-        spoken = read_figures(body, tokens)
+        spoken = read_figures(body, tokens) or possible_code(body, tokens)
         if spoken and body.lower().endswith(("a.m", "p.m")):
             closing = _closing_after_abbreviation(tokens)
     return (spoken or _mixture(body, tokens, lexicon)) + closing
@@ -135,6 +141,8 @@ def _beside_a_number(body: str, tokens: Tokens) -> str | None:
 def _symbol(body: str, tokens: Tokens) -> str | None:
     if body in tables.BETWEEN_NUMBERS and _ends_a_number(tokens.before) and AMOUNT.match(tokens.after):
         return "minus" if body == "-" and _is_subtraction(tokens) else tables.BETWEEN_NUMBERS[body]
+    if body in ("-", "–") and re.search(r"(?:\b(?:is|was|of)|:)$", tokens.so_far) and AMOUNT.match(tokens.after):
+        return "minus"
     if body in ("-", "–", "--"):
         return "to" if tokens.before in tables.DAY_NAMES and tokens.after in tables.DAY_NAMES else "—"
     if body == "#":  # "order # 12", and not "press # 2 times"
@@ -205,6 +213,8 @@ def _pieces(text: str, lexicon: Lexicon) -> str:
         elif piece in tables.BETWEEN_NUMBERS and before[-1:].isdigit() and after[:1].isdigit():
             dash = "minus" if re.search("[=+*/]", text) else ","
             words.append(dash if piece in "-–" else tables.BETWEEN_NUMBERS[piece] if is_sum else piece.strip("*/^"))
+        elif piece in MINUS and not before.isalnum() and (after[:1].isdigit() or after in tables.CURRENCIES):
+            words.append("minus")
         elif piece == "#":
             hash_sign = "hashtag" if after.isalpha() else "pound"
             words.append("sharp" if re.fullmatch("[A-G]", before) else "number" if after.isdigit() else hash_sign)

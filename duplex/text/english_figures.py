@@ -4,7 +4,9 @@ import re
 from collections.abc import Callable
 
 from duplex.text import english_tables as tables
+from duplex.text.amounts import MINUS, amount_at
 from duplex.text.any_language import dialled_groups, dialling_goes_on, in_groups
+from duplex.text.english_codes import follows_label, is_code
 from duplex.text.english_tables import Noun
 from duplex.text.numbers import MAX_DIGITS, cardinal, digits, ordinal, pair, year
 from duplex.text.tokens import Tokens
@@ -19,15 +21,19 @@ _TIME = re.compile(r"([01]?[0-9]|2[0-4])(?:[:.]([0-5][0-9])(?::([0-5][0-9]))?)?(
 _DATE = re.compile(r"([0-9]{1,4})([-/.])([0-9]{1,2})\2([0-9]{1,4})")
 _TIMESTAMP = re.compile(r"([-0-9]{10})T([:0-9]{5,8})Z?")
 _DAY = re.compile(r"(0?[1-9]|[12][0-9]|3[01])(?:st|nd|rd|th)?")
+_PLURAL = re.compile("[a-z]{2,}[^aiu]s")
 _DATE_CUES = ("on", "by", "until", "till", "due", "from", "since", "before", "after")
-_FILLERS = ("is", "was", "in", "with")  # "the code is", "ending in"
+_RANGE_WITH_COMMAS = re.compile(r"\W?[0-9]+,[0-9]{2}[-–]\W?[0-9]+,[0-9]{2}\W?")
+_EXPIRY = re.compile(r"\b(?:exp\b|expir|(?:valid|good) (?:thr|until|till|to|from))")
+_CARD = re.compile(r"\b(?:cards?|visa|mastercard|amex|debit|cvv|cvc)\b")
 
 Rule = Callable[[str, Tokens], str | None]
 
 
 def read_figures(body: str, tokens: Tokens) -> str | None:
-    rules: tuple[Rule, ...] = (_date, _day, _time, _dialled, _range, _fraction, _ordinal, _shapes, _integer, _amount)
-    return next((spoken for rule in rules if (spoken := rule(body, tokens))), None)
+    names: tuple[Rule, ...] = (_date, _expiry, _day, _time, _dialled, _named)
+    quantities: tuple[Rule, ...] = (_range, _fraction, _ordinal, _shapes, _integer, _amount)
+    return next((spoken for rule in (*names, *quantities) if (spoken := rule(body, tokens))), None)
 
 
 # Dates and times
@@ -53,6 +59,20 @@ def _date(body: str, tokens: Tokens) -> str | None:
 
 def _month_and_day(month: str, day: str) -> str | None:
     return f"{tables.MONTHS[int(month) - 1]} {ordinal(day)}" if 1 <= int(month) <= 12 and 1 <= int(day) <= 31 else None
+
+
+def _expiry(body: str, tokens: Tokens) -> str | None:
+    """On a card, "09/28" is a month and a year. Anything else may expire on a day, so it is read as it is written."""
+    found = re.fullmatch(r"(0?[1-9]|1[0-2])[-/]([0-9]{2})", body)
+    if not found or not _EXPIRY.search(so_far := tokens.so_far.lower()) or _is_measured(tokens):
+        return None
+    if _CARD.search(so_far) and int(found[2]) >= 20:
+        return f"{tables.MONTHS[int(found[1]) - 1]} {year('20' + found[2])}"
+    return _as_written(*found.groups()) if "/" in body else None
+
+
+def _as_written(top: str, bottom: str) -> str:
+    return " slash ".join(pair(part) if len(part) == 2 else cardinal(part) for part in (top, bottom))
 
 
 def follows_month(tokens: Tokens) -> bool:
@@ -107,11 +127,13 @@ def figures(text: str) -> str:
     return cardinal(text) if len(text) <= 3 and text[0] != "0" else spelled_out(text)
 
 
-def follows_label(tokens: Tokens) -> bool:
-    for token in tokens.behind():
-        if token.body.lower() not in _FILLERS:
-            return token.body.lower() in tables.LABELS and token.closing in ("", ":", "." * (len(token.body) <= 3))
-    return False
+def _named(body: str, tokens: Tokens) -> str | None:
+    """Digits that the words before them call a code, whether whole or in groups such as "20-45-67" or "482 913"."""
+    if not re.fullmatch("[0-9]+(?:-[0-9]+)*", body) or not is_code(tokens) or _is_measured(tokens):
+        return None
+    if not re.search("[0-9]{3}", body) and _PLURAL.fullmatch(tokens.after):  # "the code is 6-8 digits long"
+        return None
+    return ", ".join(map(spelled_out, body.split("-"))) + "," * dialling_goes_on(tokens)
 
 
 def _is_measured(tokens: Tokens) -> bool:
@@ -122,13 +144,14 @@ def _is_measured(tokens: Tokens) -> bool:
     return unit_after_space(after) is not None or after in _PLURALS
 
 
-_PLURALS = {noun.many for noun in (*tables.UNITS.values(), *tables.CURRENCIES.values())} | {"people", "days", "times"}
+_MONEY_WORDS = {noun.many.split()[-1] for noun in tables.CURRENCIES.values()} | {"kr", "zł"}
+_PLURALS = {noun.many for noun in tables.UNITS.values()} | _MONEY_WORDS | {"people", "days", "times", "cents"}
 
 
 def _integer(body: str, tokens: Tokens) -> str | None:
     if not (body.isascii() and body.isdigit()) or _is_measured(tokens):
         return None
-    counts_things = body.endswith("00") or re.fullmatch("[a-z]{2,}[^aiu]s", tokens.after)  # "order 250 boxes"
+    counts_things = body.endswith("00") or _PLURAL.fullmatch(tokens.after)  # "order 250 boxes"
     is_named = body == "911" or (len(body) >= 3 and not counts_things and follows_label(tokens))
     is_zip_code = len(body) == 5 and re.fullmatch("[A-Z]{2}", tokens.before)
     if is_named or is_zip_code or (body[0] == "0" and len(body) > 1):
@@ -141,7 +164,7 @@ def _integer(body: str, tokens: Tokens) -> str | None:
 
 
 def _range(body: str, tokens: Tokens) -> str | None:
-    low, *others = re.split(r"(?<=.)[-–—]", body)
+    low, *others = re.split(r"(?<=.)[-–—]", body, maxsplit=int(body[0] in MINUS))
     if len(others) != 1 or not (high := others[0]):
         return None
     if follows_month(tokens) and all(days := [_day(low, tokens), _day(high, tokens)]):
@@ -149,7 +172,9 @@ def _range(body: str, tokens: Tokens) -> str | None:
     if re.fullmatch(r"[12][0-9]{3}[-–][0-9]{2}(?:[0-9]{2})?", body) and not _is_measured(tokens):
         return f"{year(low)} to {year(high)}"
     first, second = AMOUNT.fullmatch(low), AMOUNT.fullmatch(high)
-    if first and second and first["currency"] and "." not in body:  # say the currency once, at the end
+    if (
+        first and second and first["currency"] and "." not in body and not first["sign"]
+    ):  # say the currency once, at the end
         scale = tables.SCALES.get(first["suffix"], "")
         last = _amount(f"{first['currency']}{second['number']}{second['suffix']}", tokens)
         return last and f"{cardinal(first['number'])} {scale} to {last}"
@@ -158,19 +183,22 @@ def _range(body: str, tokens: Tokens) -> str | None:
 
 
 def _fraction(body: str, tokens: Tokens) -> str | None:
+    if body[0] in MINUS:
+        return (spoken := _fraction(body.lstrip(MINUS), tokens)) and f"minus {spoken}"
     whole, body = (body[:-1], tables.FRACTIONS[body[-1]]) if body[-1] in tables.FRACTIONS else ("", body)
     if not (found := re.fullmatch(r"([0-9]{1,3}(?:\.[0-9])?)/([0-9]{1,4})", body)) or whole.strip("0123456789"):
         return None
     top, bottom = found.groups()
-    is_cued = tokens.before.lower() in _DATE_CUES or tokens[-1].body in tables.DAY_NAMES or "0" in (top[0], bottom[0])
-    if "." in top or (bottom in ("10", "100") and not is_cued):
+    is_cued = tokens.before.lower() in _DATE_CUES or tokens[-1].body in tables.DAY_NAMES
+    is_padded = "0" in (top[0], bottom[0])
+    if "." in top or (bottom in ("10", "100") and not (is_cued or is_padded)):
         return f"{cardinal(top)} out of {cardinal(bottom)}"
     if len(bottom) == 4 and 1 <= int(top) <= 12 and bottom[:2] in ("19", "20"):
         return f"{tables.MONTHS[int(top) - 1]} {year(bottom)}"
     is_proper = 0 < int(top) < int(bottom) and (int(bottom) <= 8 or (bottom in ("16", "32") and int(top) % 2 == 1))
-    may_be_date = "/" in tokens[0].body and (is_cued or (not is_proper and int(bottom) > 12))
+    may_be_date = "/" in tokens[0].body and (is_cued or is_padded or (not is_proper and int(bottom) > 12))
     if may_be_date and (date := _month_and_day(top, bottom)):
-        return date
+        return date if is_cued else _as_written(top, bottom)
     if not is_proper:
         return f"{cardinal(top)} {'out of' if top == bottom == '5' else 'over'} {cardinal(bottom)}"
     part = {"2": "half", "4": "quarter"}.get(bottom) or ordinal(bottom)
@@ -237,6 +265,26 @@ def is_scale(text: str) -> bool:
     return text.lower() in tables.SCALES.values() or text in ("bn", "mn")
 
 
+def standardise(tokens: Tokens) -> None:
+    """Rewrite an amount such as "$-7.25", "49,90 EUR" or "€1 250" in the one form that the rules know."""
+    if tokens[0].rewritten:
+        return
+    if _RANGE_WITH_COMMAS.fullmatch(tokens[0].body):
+        return tokens.merge(1, tokens[0].body.replace(",", "."))
+    if not (amount := amount_at(tokens, tables.CURRENCIES, ".")):
+        return
+    if amount.length > 1 and amount.currency and amount.following in _PLURALS:  # "$5 365 days a year"
+        return
+    if amount.length == 1 and (found := AMOUNT.fullmatch(tokens[0].body)) and found["suffix"] == amount.suffix:
+        return
+    nouns = (amount.currency, amount.suffix.partition("/")[0], amount.following)
+    is_money = any(noun in tables.CURRENCIES or noun in _MONEY_WORDS for noun in nouns)
+    is_quantity = amount.sign == "-" or any(unit_after_space(noun) or is_scale(noun) for noun in nouns)
+    if is_money or (is_quantity and amount.length == 1):  # "2 500 mg tablets" has two numbers
+        number = f"{amount.whole}.{amount.decimals}".rstrip(".")
+        tokens.merge(amount.length, amount.sign + amount.currency + number + amount.suffix)
+
+
 def _amount(body: str, tokens: Tokens) -> str | None:
     if not (found := AMOUNT.fullmatch(body)):
         return None
@@ -257,7 +305,9 @@ def _amount(body: str, tokens: Tokens) -> str | None:
         return None
     elif noun := unit(suffix):
         words = f"{cardinal(number)} {counted(noun, number, tokens.before)}"
-    elif suffix in ("", "x", "M", "bn") or (suffix in ("k", "B") and "." in number):
+    elif suffix in ("K", "M", "B") and "." not in number:  # "2M" may be a flat, a size or two million
+        words = f"{cardinal(number)} {suffix}"
+    elif suffix in ("", "x", "bn") or (suffix in ("k", "K", "M", "B") and "." in number):
         words = f"{cardinal(number)} {'times' if suffix == 'x' else tables.SCALES.get(suffix, '')}"
     else:
         return None

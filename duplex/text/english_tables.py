@@ -90,11 +90,12 @@ SYMBOLS = _table("""
     → -> => = to; $ = dollar; € = euro; £ = pound; ¥ = yen; ₹ = rupee""")
 BETWEEN_NUMBERS = _table("* x · = times; / = divided by; ^ ** = to the power of; - – = to")
 IN_ADDRESSES = _table(". = dot; @ = at; - = dash; _ = underscore; + = plus; / = slash")
-SIGNS = _table("- − = minus; + = plus; ~ ≈ = about; < = less than; > = more than; ≤ = at most; ≥ = at least")
+SIGNS = _table("- − – ‑ ‒ = minus; + = plus; ~ ≈ = about; < = less than; > = more than; ≤ = at most; ≥ = at least")
 
 # After one of these, digits name something and count nothing.
 LABELS = frozenset(
     _table("""
-    code pin otp passcode password zip postcode id number no # extension ext room flight order account ticket
-    reference ref confirmation invoice booking tracking serial policy ending digits call dial text = label""")
+    code pin otp passcode password zip postcode id number no # extension ext room flight order account ticket card
+    reference ref confirmation invoice booking tracking serial policy ending digits call dial text visa mastercard
+    amex = label""")
 )

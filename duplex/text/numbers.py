@@ -1,4 +1,4 @@
-"""English numbers in words, by the Unicode CLDR's rules."""
+"""Numbers in words, by the Unicode CLDR's rules. Only `spell` knows other languages than English."""
 
 import functools
 from typing import Any
@@ -7,20 +7,27 @@ MAX_DIGITS = 15  # beyond the trillions, digits are easier to follow
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
-@functools.cache
-def load_rules() -> Any:
-    """It takes a tenth of a second, so call it before the worker starts."""
+@functools.lru_cache(maxsize=64)
+def _rules(language: str) -> Any:
     try:
         from unicode_rbnf import RbnfEngine
-    except ImportError:  # `duplex check` runs without it; the voice then gets the figures
+
+        return RbnfEngine.for_language(language)
+    except (ImportError, ValueError):  # `duplex check` runs without it, and it lacks some languages
         return None
-    return RbnfEngine.for_language("en")
+
+
+def load_rules() -> None:
+    """It takes a tenth of a second, so call it before the worker starts."""
+    _rules("en")
 
 
 @functools.lru_cache(maxsize=4096)
-def _spell(number: int, rules: str) -> str:
-    engine = load_rules()
-    return str(engine.format_number(number, ruleset_names=[rules]).text if engine else number)
+def spell(number: int, language: str, *forms: str) -> str:
+    """In the first of `forms` that the language has. If it has none, the voice gets the figures."""
+    engine = _rules(language)
+    names = [name for form in forms if engine and (name := f"spellout-{form}") in engine.rulesets]
+    return str(engine.format_number(number, ruleset_names=names[:1]).text if names else number)
 
 
 def digits(text: str) -> str:
@@ -30,16 +37,16 @@ def digits(text: str) -> str:
 def cardinal(text: str) -> str:
     """`text` may have commas between its thousands, and decimals."""
     whole, point, decimals = text.replace(",", "").partition(".")
-    words = digits(whole) if len(whole) > MAX_DIGITS else _spell(int(whole), "spellout-cardinal") if whole else ""
+    words = digits(whole) if len(whole) > MAX_DIGITS else spell(int(whole), "en", "cardinal") if whole else ""
     return f"{words} point {digits(decimals)}".strip() if point else words
 
 
 def ordinal(text: str) -> str:
-    return _spell(int(text.replace(",", "")), "spellout-ordinal")
+    return spell(int(text.replace(",", "")), "en", "ordinal")
 
 
 def year(text: str) -> str:
-    return _spell(int(text), "spellout-numbering-year") if len(text) > 2 else pair(text)
+    return spell(int(text), "en", "numbering-year") if len(text) > 2 else pair(text)
 
 
 def pair(text: str) -> str:

@@ -5,8 +5,9 @@ from collections import deque
 from typing import NamedTuple
 
 from duplex.options import SessionOptions
-from duplex.text import any_language, english
+from duplex.text import english, other_languages
 from duplex.text.lexicon import Lexicon
+from duplex.text.locales import Language, load_language
 from duplex.text.tokens import MAX_CHARACTERS, NOTHING, MoreTextNeeded, Tokens
 
 _SPOKEN_WORD = re.compile(rf"\S{{1,{MAX_CHARACTERS}}}")
@@ -41,7 +42,7 @@ class Reader:
     def configure(self, options: SessionOptions, voice_language: str | None = None) -> None:
         """The text is taken to be in the call's language, or else in the voice's, or else in English."""
         language = None if options.language == "auto" else options.language
-        self._is_english = (language or voice_language or "en") == "en"
+        self._language = language or voice_language or "en"
         self._lexicon = Lexicon(options.pronounce)
 
     def __len__(self) -> int:
@@ -71,28 +72,29 @@ class Reader:
         return self._words.popleft() if self._words else None
 
     def _read(self, tokens: Tokens) -> None:
-        count, spoken = self._lexicon.look_up(tokens) or (1, self._by_rule(tokens))
+        entry = None if tokens[0].rewritten else self._lexicon.look_up(tokens)  # it was looked up as it was written
+        count, spoken = entry or self._by_rule(tokens)
         if spoken[-1:].isalnum():
             spoken += _pause_after(tokens, count - 1)
         written = ""
         for _ in range(count):
             written += " " * tokens[0].spaced + tokens[0].written
-            self._characters -= len(tokens[0].written)
+            self._characters -= tokens[0].size
             tokens.advance()
         *first, last = _SPOKEN_WORD.findall(spoken) or [""]
         self._words += [*(Word(word, "") for word in first), Word(last, written)]
 
-    def _by_rule(self, tokens: Tokens) -> str:
+    def _by_rule(self, tokens: Tokens) -> tuple[int, str]:
         token = tokens[0]
         if token.is_line_marker and tokens[1] is not NOTHING:
-            return ""
+            return 1, ""
         if not token.body:
-            return "".join(mark for mark in token.closing if mark in ".!?,…")[:3]
-        if self._is_english and not _OTHER_SCRIPT.search(f"{tokens[-1].body} {token.body}"):
-            spoken = english.read(tokens, self._lexicon)
-        else:
-            spoken = self._lexicon.within(any_language.read(tokens)) + token.closing
-        return token.opening + spoken.strip()
+            return 1, "".join(mark for mark in token.closing if mark in ".!?,…")[:3]
+        is_english = self._language == "en"
+        if is_english and not _OTHER_SCRIPT.search(f"{tokens[-1].body} {token.body}"):
+            return 1, token.opening + english.read(tokens, self._lexicon).strip()
+        count, spoken = other_languages.read(tokens, Language() if is_english else load_language(self._language))
+        return count, token.opening + self._lexicon.within(spoken).strip()
 
 
 def _pause_after(tokens: Tokens, index: int) -> str:

@@ -2,15 +2,18 @@
 
 import html
 import re
+import unicodedata
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 MAX_CHARACTERS = 160  # of a token: this bounds what any rule can cost
-LOOK_BACK = 6
+LOOK_BACK = 12
 
-_STOPS = "。！？，、；："  # scripts without spaces are cut at these
-_TOKEN = re.compile(rf"(\s*)([^\s{_STOPS}]{{1,{MAX_CHARACTERS}}}[{_STOPS}]?|[{_STOPS}])(?=(\s?))")
+_STOPS = "。！？，、；："  # scripts without spaces are cut at these, except within a number
+_CHARACTER = rf"(?:[^\s{_STOPS}]|(?<=\d)[，：](?=\d))"
+_TOKEN = re.compile(rf"(\s*)({_CHARACTER}{{1,{MAX_CHARACTERS}}}[{_STOPS}]?|[{_STOPS}])(?=(\s?))")
+# A wide comma between narrow digits may part a list, as in "101，202".
+_WIDE_NUMBER = re.compile(r"(?:(?<!\d)\d{1,2}|[０-９]+)(?:，\d{3})+(?!\d)|[０-９]|－(?=[￥¥$]?\d)|(?<=\d)[．：](?=\d)")
 _EMOJI = re.compile(
     "[\U0001f000-\U0001faff\U000e0020-\U000e007f\u2300-\u23ff\u2500-\u27bf\u2b00-\u2bff\u2194-\u21ff•©®™]"
     "[\u200d\ufe0f]*|[\x00-\x1f\x7f]"
@@ -40,6 +43,11 @@ class Token:
     spaced: bool = True  # otherwise it is a further part of a very long word
     opens_line: bool = False
     ends_line: bool = False
+    rewritten: bool = False  # by `Tokens.merge`
+
+    @property
+    def size(self) -> int:
+        return len(self.written) - self.written.count(" ")
 
     @property
     def is_line_marker(self) -> bool:
@@ -92,8 +100,17 @@ class Tokens:
     def advance(self) -> None:
         token = self._ahead.popleft()
         self._behind.append(token)
-        self.characters -= len(token.written)
+        self.characters -= token.size
         self.in_table = token.written == "|" if token.opens_line else self.in_table
+
+    def merge(self, count: int, body: str) -> None:
+        """Make the next `count` tokens one, which is read as `body`."""
+        parts = [self._ahead.popleft() for _ in range(count)]
+        written = parts[0].written + "".join(" " * part.spaced + part.written for part in parts[1:])
+        first, last = parts[0], parts[-1]
+        self._ahead.appendleft(
+            Token(written, first.opening, body, last.closing, first.spaced, first.opens_line, last.ends_line, True)
+        )
 
     @property
     def before(self) -> str:
@@ -103,15 +120,28 @@ class Tokens:
     @property
     def after(self) -> str:
         """The next body, likewise."""
-        return "" if self[0].closing or self[0].ends_line else self[1].body
+        return self.next_to(0)
 
-    def behind(self) -> Iterator[Token]:
-        return reversed(self._behind)
+    def next_to(self, index: int) -> str:
+        return "" if self[index].closing or self[index].ends_line else self[index + 1].body
+
+    @property
+    def so_far(self) -> str:
+        """The last words of this sentence, with their punctuation. A stop after a short word may abbreviate it."""
+        text = ""
+        for token in self._behind:
+            is_end = token.closing[-1:] in ("!", "?", "。", "." if len(token.body) > 3 else "!")
+            if is_end or (token.ends_line and token.closing != ":"):
+                text = ""
+            elif token.body:
+                text += f" {token.body}{token.closing}"
+        return text[1:][-MAX_CHARACTERS:]
 
     def _parse(self, before: str, written: str, after: str) -> Token:
         opens_line = "\n" in before
         text = self._without_targets(written, bool(before), opens_line)
         text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), _TAG.sub(" ", text))
+        text = _WIDE_NUMBER.sub(lambda wide: unicodedata.normalize("NFKC", wide[0]), text)
         text = "" if _DECORATION.fullmatch(text) else _EMOJI.sub(" ", _INVISIBLE.sub("", text)).strip()
         if text.count("*") == 1 and not text.strip(_OPENING + _CLOSING):  # a star by itself is no emphasis
             opening, body, closing = text.partition("*")

@@ -12,6 +12,8 @@ from duplex.text.reader import Reader
 from duplex.text.tokens import MAX_CHARACTERS, Tokens
 
 PHONE = "four one five, five five five, zero one three two"
+THOUSAND = "one thousand two hundred fifty"
+OVERDRAWN = "minus seven dollars and twenty-five cents"
 ENGLISH = {
     # Money
     "$120.50": "one hundred twenty dollars and fifty cents",
@@ -24,6 +26,48 @@ ENGLISH = {
     "a $5 bill, $3.999": "a five dollar bill, three point nine nine nine dollars",
     "$1234567": "one million two hundred thirty-four thousand five hundred sixty-seven dollars",
     "$5-10 million, 10-20 USD": "five to ten million dollars, ten to twenty US dollars",
+    "Your refund is 49,90 EUR.": "Your refund is forty-nine euros and ninety cents.",
+    "EUR 1.250,50": f"{THOUSAND} euros and fifty cents",
+    "1\u202f250,50 €": f"{THOUSAND} euros and fifty cents",
+    "CHF 1'250, 49,- €": f"{THOUSAND} Swiss francs, forty-nine euros",
+    "1.250.000 EUR": "one million two hundred fifty thousand euros",
+    "€1,5 million, 2,5%": "one point five million euros, two point five percent",
+    "€1,50-€2,50": "one euro and fifty cents to two euros and fifty cents",
+    "1.250 EUR, options 1,2": "one point two five zero euros, options one, two",
+    "$5 365 days, €5 100%": "five dollars three hundred sixty-five days, five euros one hundred percent",
+    # Signs
+    **dict.fromkeys(("$-7.25", "–$7.25", "−$7.25", "$ -7.25", "$7.25-", "-7,25 $", "**$‑7.25**"), OVERDRAWN),
+    "It is - $7.25. Tea - $2": f"It is {OVERDRAWN}. Tea— two dollars",
+    "USD -7, -EUR 7, $-.50": "minus seven US dollars, minus seven euros, minus fifty cents",
+    "$-5 million, -$5-$9": "minus five million dollars, minus five dollars to nine dollars",
+    "x=-5, -1/2, -5--2, -2,5": "x equals minus five, minus one half, minus five to minus two, minus two point five",
+    # Letters and codes
+    "That is K-A-R-A-N.": "That is K, A, R, A, N.",
+    "a-n-n-a or A N A": "A, N, N, A, or A, N A",
+    "A as in apple. A plan A is A1": "A, as in apple. A plan A, is A, one",
+    "Your postcode is LS6 3AS.": "Your postcode is L S six three A, S.",
+    "N1 4GB, LS6 2ND, 4GB": "N one four G B, L S six two N D, four gigabytes",
+    "Flat 2M, 14 Mill Lane.": "Flat two M, fourteen Mill Lane.",
+    "Apt. 4L, seat 12a, 2M users": "apartment four L, seat twelve A, two M users",
+    "X7K92B, CAD-123, IN-20-X": "X seven K nine two B, C A, D one two three, I N, two zero, X",
+    "The reference is QUIZ, code ob12it": "The reference is Q U I Z, code O B one two I T",
+    "COVID-19, SAVE20": "COVID nineteen, SAVE twenty",
+    # Cards and accounts
+    "The last four digits are 4821.": "The last four digits are four eight two one.",
+    "The last 4 of your card are 4200": "The last four of your card are four two zero zero",
+    "A card ends in 2019. A lease ends in 2019": "A card ends in two zero one nine. A lease ends in twenty nineteen",
+    "ending in 4821 or 1234": "ending in four eight two one or one two three four",
+    "****4821, •••• 4821, x4821": "four eight two one, four eight two one, four eight two one",
+    "sort code 20-45-67, PIN 48 21": "sort code two zero, four five, six seven, PIN four eight, two one",
+    "The code is 12 digits long": "The code is twelve digits long",
+    "The limit on your card is 250": "The limit on your card is two hundred fifty",
+    "Your card expires 09/28.": "Your card expires September twenty twenty-eight.",
+    "Visa, valid thru 10/30": "Visa, valid thru October twenty thirty",
+    "It expires on 09/28, or 12/25": "It expires on oh nine slash twenty-eight, or twelve slash twenty-five",
+    "Your card is due on 09/28": "Your card is due on September twenty-eighth",
+    "Your IBAN is DE44 5001 0517 5407 3249 31.": "Your IBAN is D E four four, five zero zero one, zero five one seven, "
+    "five four zero seven, three two four nine, three one.",
+    "GB29 NWBK 6016 13 is it": "G B two nine, N W B K, six zero one six, one three is it",
     # Digits that name something
     "4155550132": PHONE,
     "415-555-0132.": f"{PHONE}.",
@@ -37,7 +81,7 @@ ENGLISH = {
     "Your code is 482913": "Your code is four eight two, nine one three",
     "ending in 4242, CA 94103": "ending in four two four two, CA nine four one zero three",
     "Order #1234, order 42, call 911": "Order number one two three four, order forty-two, call nine one one",
-    "007, XK4471, B12": "zero zero seven, XK four four seven one, B twelve",
+    "007, XK4471, B12": "zero zero seven, X K four four seven one, B twelve",
     "192.168.0.1, v2.0.1": "one hundred ninety-two dot one hundred sixty-eight dot zero dot one, "
     "version two point zero point one",
     # Numbers
@@ -95,11 +139,40 @@ ENGLISH = {
     "May I? Sun and rain. He sat in a min; I am us.": None,
 }
 OTHER = {
-    "Cuesta 120,50 € el 03/04/2027, Dr. Ruiz: 5 km, 15%": None,
-    "Es sind 1.000.000 am 03.04.2027 um 9:30": None,
+    "Cuesta 120,50 € el 03/04/2027, Dr. Ruiz: 5 km, 15%": "Cuesta ciento veinte euros con cincuenta "
+    "el 3 de abril de 2027, Dr. Ruiz: 5 km, 15%",
+    "Es sind 1.000.000 am 03.04.2027 um 9:30": "Es sind un millón am 3 de abril de 2027 um 9:30",
     "**Hola** 😊 [la web](https://x.es/a) o https://www.x.es/a?b=1.": "Hola la web o x.es.",
     "Llame al 415-555-0132, pulse *": "Llame al 4 1 5, 5 5 5, 0 1 3 2, pulse *",
     "价格是120元。谢谢": "价格是120元。 谢谢",
+}
+NUMBERS = {
+    ("de", "Ihr Termin ist am 3. Oktober."): "Ihr Termin ist am dritten Oktober.",
+    ("de", "Der 1. Mai. Montag, 3. Okt. 2027"): "Der erste Mai. Montag, dritter Oktober 2027",
+    ("de", "vom 3. bis 5. Mai in der 2. Etage"): "vom dritten bis fünften Mai in der zweiten Etage",
+    ("de", "am 03.04.2027 um 9:30 Uhr, am 3.10."): "am dritten April 2027 um neun Uhr 30, am dritten zehnten.",
+    ("de", "Es sind 3. Drücken Sie die 1. Danke"): None,
+    ("de", "1 €, €-7.25, 49,- Euro"): "ein Euro, minus sieben Euro fünfundzwanzig, neunundvierzig Euro",
+    ("de", "2,5 Mio. Euro, –5 °C"): "2,5 Millionen Euro, minus 5 °C",
+    ("de", "Der Code ist 4821, DE44 5001 31"): "Der Code ist 4 8 2 1, D E 4 4, 5 0 0 1, 3 1",
+    ("es", "Son 1250500 pesos."): "Son un millón doscientos cincuenta mil quinientos pesos.",
+    ("es", "$2000001, 2,000,001 habitantes"): "dos millones un $, dos millones uno habitantes",
+    ("es", "Llame al 5551234 para más"): "Llame al 5 5 5, 1 2 3 4 para más",
+    ("es", "912 345 678"): "9 1 2, 3 4 5, 6 7 8",
+    ("es", "-7,25 €, -5 grados, el 1.º"): "menos siete euros con veinticinco, menos 5 grados, el primero",
+    (
+        "fr",
+        "1\u202f250,50 €, 12 500 places",
+    ): "mille deux cent cinquante euros cinquante, douze mille cinq cents places",
+    ("fr", "la 2e, le 01/04/2027 à 1h30"): "la deuxième, le premier avril 2027 à une heure 30",
+    ("fr", "06 12 34 56 78"): "0 6, 1 2, 3 4, 5 6, 7 8",
+    ("pl", "-2 zł, 5 zł"): "minus dwa złote polskie, pięć złotych polskich",
+    ("pt", "-R$ 2,5 milhões"): "menos 2,5 milhões Reais brasileiros",
+    ("sv", "2027-03-01"): "första mars 2027",
+    ("ja", "合計は１，２５０円です。"): "合計は1250円です。",
+    ("ja", "残高は－５円、１０：３０、3日-5日"): "残高はマイナス5円、 10:30、 3日-5日",
+    ("zh", "共1，250元，房间101，202"): "共1250元， 房间101，202",
+    ("xx", "-5 €, 3. Mai"): None,
 }
 PRONOUNCE = {"Nguyen": "win", "SQL": "sequel", "US": "you ess", "New York": "the city", "new york times": "the paper"}
 PRONOUNCE |= {
@@ -114,6 +187,7 @@ PRONOUNCED = {
     "**NGUYEN's**, (nguyen).": "win's, (win).",
     "SQL-based, for us in the US": "sequel-based, for us in the you ess",
     "New York Times, New York! New, York": "the paper, the city! New, York",
+    "$ 5 each": "five dollars each",
     "C++, # Dr. Who um $5 $6": "see plus plus, hash the Doctor a fiver six dollars",
     "nguyen@x.com 東京へ": "win at x dot com とうきょうへ",
 }
@@ -147,6 +221,30 @@ def test_english_is_read_as_people_say_it(text):
 @pytest.mark.parametrize("text", OTHER, ids=ascii)
 def test_other_languages_get_no_english_words(text):
     check(text, OTHER[text], language="es")
+
+
+@pytest.mark.parametrize(("language", "text"), NUMBERS, ids=ascii)
+def test_numbers_are_read_in_the_calls_language(language, text):
+    check(text, NUMBERS[language, text], language=language)
+
+
+@pytest.mark.parametrize(
+    ("language", "text"),
+    [("de", "Ihr Termin ist am 3. Oktober."), ("ja", "合計は１，２５０円です。"), (None, "合計は１，２５０円です。")],
+)
+def test_no_clause_ends_inside_a_number(language, text):
+    clauses, taken = Clauses(Reader(SessionOptions(language=language))), []
+    for count, character in enumerate(text, 1):
+        clauses.add(character, final=count == len(text))
+        taken.append("".join(word.written for word in clauses.take(hurry=False)))
+    assert list(filter(None, taken)) == [f" {text}"]
+
+
+@pytest.mark.parametrize(("text", "count"), [("K-A-R-A-N", 2), ("LS6 3AS", 1), ("Seat 2A is", 1), ("AA12 to A7", 3)])
+def test_espeak_says_each_letter_a_by_its_name(text, count):
+    espeak = pytest.importorskip("piper.phonemize_espeak").EspeakPhonemizer()
+    words = "".join(map("".join, espeak.phonemize("en-us", aloud(read(text))))).replace(",", " ").split()
+    assert words.count("ˈeɪ") == count
 
 
 def test_another_script_gets_no_english_words_even_if_no_language_is_set():
@@ -188,11 +286,14 @@ def test_no_rule_looks_from_one_whole_text_into_the_next():
 
 def test_any_text_in_any_pieces_gives_the_same_words_and_keeps_its_written_form():
     rng = random.Random(0)
-    parts = [word for text in (*ENGLISH, *OTHER, *PRONOUNCED) for word in text.split()]
+    parts = [word for text in (*ENGLISH, *OTHER, *PRONOUNCED, *(text for _, text in NUMBERS)) for word in text.split()]
     parts += [*"0123456789$-/:.,*#[]()%²½٣\0İß。|", "](", "00", "9" * 30, "th", "&#0;", *[" "] * 150, *["\n"] * 15]
-    for _ in range(1500):
+    for _ in range(3000):
         text = "".join(rng.choices(parts, k=rng.randint(1, 14)))
-        options = {"language": rng.choice(["en", "en", "de"]), "pronounce": rng.choice([{}, PRONOUNCE])}
+        options = {
+            "language": rng.choice(["en", "en", "en", "de", "fr", "ja"]),
+            "pronounce": rng.choice([{}, PRONOUNCE]),
+        }
         cuts = sorted(rng.choices(range(len(text) + 1), k=4))
         words = read(text, **options)
         assert read(*map(text.__getitem__, map(slice, [0, *cuts], [*cuts, None])), **options) == words, text

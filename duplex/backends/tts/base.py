@@ -18,6 +18,7 @@ from duplex.options import SessionOptions
 from duplex.scheduler.costs import Cost, Costs
 from duplex.scheduler.job import Capacity
 from duplex.system.failures import log_failure
+from duplex.text.locales import load_language
 from duplex.text.reader import Reader
 
 NAME = "cascade"
@@ -55,6 +56,7 @@ class TextToSpeech(Backend, Model[SpeakerStream]):
         language, warnings = options.language, pronounce_warnings(options)
         if language is None or language == "auto":
             return warnings
+        load_language(language)
         own = self.prepare(None, options.voice)
         if language not in list(self._languages.values()):
             self._find_voice(language)

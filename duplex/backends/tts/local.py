@@ -15,6 +15,7 @@ from duplex.frames import Pcm
 from duplex.options import EngineOptions, SessionOptions
 from duplex.system.hub import hub_file
 from duplex.system.process import ModelProcess
+from duplex.text.locales import load_language
 
 REPOSITORY = "rhasspy/piper-voices"
 VOICES = {"ljspeech": "en_US", "john": "en_US"}
@@ -67,6 +68,7 @@ class PiperSpeaker(TextToSpeech):
             path = self._own.get(name) or download_voice(name)
             self._process.prepare("load", path).result()
             self._languages[path], self._loaded[name] = language_of(path), path
+            load_language(self._languages[path])
         return self._loaded[name]
 
     def _find_voice(self, language: str) -> None:
