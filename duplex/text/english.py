@@ -141,8 +141,10 @@ def _beside_a_number(body: str, tokens: Tokens) -> str | None:
 def _symbol(body: str, tokens: Tokens) -> str | None:
     if body in tables.BETWEEN_NUMBERS and _ends_a_number(tokens.before) and AMOUNT.match(tokens.after):
         return "minus" if body == "-" and _is_subtraction(tokens) else tables.BETWEEN_NUMBERS[body]
-    if body in ("-", "–") and re.search(r"(?:\b(?:is|was|of)|:)$", tokens.so_far) and AMOUNT.match(tokens.after):
-        return "minus"
+    if body in ("-", "–") and AMOUNT.match(tokens.after):
+        is_entry = tokens[-1].closing == ":" and not tokens.after.isdigit()  # "Bring: - 2 towels" is a list
+        if is_entry or tokens.before in ("is", "was", "of"):
+            return "minus"
     if body in ("-", "–", "--"):
         return "to" if tokens.before in tables.DAY_NAMES and tokens.after in tables.DAY_NAMES else "—"
     if body == "#":  # "order # 12", and not "press # 2 times"

@@ -12,8 +12,8 @@ _IS = r"(?: (?:is|are|was|were|reads|will be|should be)(?: now)?| (?:has been |w
 _CODE = re.compile(
     r"\b(?:(?:(?:pass|post|zip)?code|pin|otp|cvv|cvc|digits|iban|last (?:four|4)(?: numbers)?|number(?= (?:on|for) )"
     r"|(?:account|card|confirmation|customer|member|membership|order|policy|reference|routing|tracking) number)"
-    rf"(?: number)?(?:(?: (?:of|on|for|from|to|that|we|you|i)(?: [\w'’]+){{1,5}})?{_IS})?"
-    r"|ending(?: in| with)?|(?:card|account|number|phone|visa|mastercard|amex)\b.* ends? (?:in|with))"
+    rf"(?: number)?(?:(?: (?:of|on|for|from|to|that|we|you|i)(?: [\w'’]+){{1,5}})?(?:{_IS}|:))?"
+    r"|ending(?: in| with)?|(?:card|account|number|phone|visa|mastercard|amex)\b.* ends(?: in| with)?|cards .*end in)"
     r":?(?: [0-9]+(?:,|,? and|,? or)?)*$"
 )
 # In "the balance on your account is", the label is not the subject.
@@ -21,7 +21,7 @@ _LABEL = re.compile(
     rf"(?P<object>\b(?:on|in|of|for|to) (?:\w+ ){{1,2}})?(?<!\S)(?P<label>[\w#]+)[.:]?(?P<verb>{_IS})?:?$"
 )
 _PLACE = re.compile(r"\b(?:flat|apartment|apt|unit|suite|room|seat|gate|row|platform|terminal|block)(?: is|[.:])?$")
-_REFERENCE = re.compile(rf"\b(?:code|reference|ref|locator)(?: number)?{_IS}?[.:]?$")
+_REFERENCE = re.compile(rf"\b(?:code|reference|ref|locator|postcode|plate)(?: number)?{_IS}?[.:]?(?: \w*[0-9]\w*)?$")
 _POSTCODE = re.compile("[A-Z]{1,2}[0-9][A-Z0-9]? [0-9][A-Z]{2}")
 _MASKED = re.compile(r"(?:(?:\*{3}|••|xx)[ -]?|(?<!\S)x(?=[0-9]{4}))([0-9]{2,6})[.,;:!?)]*$")
 _MIXED = re.compile("(?=.*[0-9])(?=.*[A-Z])[A-Z0-9]+(?:-[A-Z0-9]+)*")
@@ -45,13 +45,20 @@ def certain_code(body: str, tokens: Tokens) -> str | None:
         return _spelt(body, tokens).rstrip(",") + "," * iban_goes_on(tokens)
     if masked := body[-1].isdigit() and _MASKED.search(f"{tokens[-1].written} {tokens[0].written}"):
         return digits(masked[1])
-    if SPELT.fullmatch(body) or _POSTCODE.fullmatch(f"{tokens.before} {body}"):
+    if SPELT.fullmatch(body):
+        return _spelt(body, tokens).rstrip(",") + "," * bool(tokens.after)
+    if _POSTCODE.fullmatch(f"{tokens.before} {body}"):
         return _spelt(body, tokens)
     so_far = tokens.so_far.lower()
-    if re.fullmatch("[0-9]{1,3}[A-Za-f]", body) and _PLACE.search(so_far):
+    if re.fullmatch("[0-9]{1,3}[A-Za-f]", body) and (_PLACE.search(so_far) or _opens_address(tokens)):
         return possible_code(body.upper(), tokens)
     is_reference = re.fullmatch("[A-Z]{2,8}|[0-9]+[A-Z]+|(?=.*[0-9])(?=.*[a-z])[a-z0-9]{5,}", body)
     return _spelt(body, tokens) if is_reference and _REFERENCE.search(so_far) else None
+
+
+def _opens_address(tokens: Tokens) -> bool:
+    """As in "2L Mill Lane"."""
+    return tokens[0].body.isupper() and tokens.after.istitle()
 
 
 def possible_code(body: str, tokens: Tokens) -> str | None:

@@ -131,8 +131,8 @@ def _named(body: str, tokens: Tokens) -> str | None:
     """Digits that the words before them call a code, whether whole or in groups such as "20-45-67" or "482 913"."""
     if not re.fullmatch("[0-9]+(?:-[0-9]+)*", body) or not is_code(tokens) or _is_measured(tokens):
         return None
-    if not re.search("[0-9]{3}", body) and _PLURAL.fullmatch(tokens.after):  # "the code is 6-8 digits long"
-        return None
+    if re.match("[0-9]-", body) or (len(body) < 3 and _PLURAL.fullmatch(tokens.after)):
+        return None  # "digits 1-9", "the code is 12 digits long"
     return ", ".join(map(spelled_out, body.split("-"))) + "," * dialling_goes_on(tokens)
 
 

@@ -1,5 +1,6 @@
 """Numbers in words, by the Unicode CLDR's rules. Only `spell` knows other languages than English."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -27,7 +28,12 @@ def spell(number: int, language: str, *forms: str) -> str:
     """In the first of `forms` that the language has. If it has none, the voice gets the figures."""
     engine = _rules(language)
     names = [name for form in forms if engine and (name := f"spellout-{form}") in engine.rulesets]
-    return str(engine.format_number(number, ruleset_names=names[:1]).text if names else number)
+    if names:
+        from unicode_rbnf.engine import NoRuleForNumberError
+
+        with contextlib.suppress(NoRuleForNumberError):
+            return str(engine.format_number(number, ruleset_names=names[:1]).text)
+    return str(number)
 
 
 def digits(text: str) -> str:

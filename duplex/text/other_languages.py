@@ -18,13 +18,14 @@ ORDINAL_ENDINGS = {
 }
 # Stems, in the languages above. After the first kind digits are a code, and after the second long ones may be.
 _CODE_LABEL = re.compile(
-    r"(?:c[oó]d(?:e|igo|ice)|kod(?:en)?|\bpin|ziffern|d[ií]gitos|chiffres|cifre|cyfry|siffror\w*)\b"
+    r"(?:c[oó]d(?:e|igo|ice)|kod(?:en)?|\bpin|ziffern|d[ií]gitos|chiffres|cifre|cyfry|siffror\w*|postleitzahl)\b"
+    r"|\b(?:[ck]art\w+|tarjeta|kort\w*) (?:\w+ )?(?:ende|termin|kończ|slutar|eindig)"
 )
 _NUMBER_LABEL = re.compile(r"n[uú]mm?[eé]r|\bnr\b|\bt[eé]l[eé.:]|llam|appel|\bruf|\bligu|\bring|dzwo|chiam|\bbel\b")
 _SCALE = re.compile(r"mil|mila|mille|(?:[mb]il[lhji]\w*[oóõöa]\w+|mio|mrd|ml[nd]|tys\w*|tausend|tusen)", re.IGNORECASE)
 # After a letter, a digit or a counter such as 日, a hyphen joins a code or a range.
 _SIGN_IN_WORD = re.compile(rf"(?<![{MINUS}0-9A-Za-zÀ-ԯ%.)€$年月日時时点分円元])[{MINUS}](?=[$€£¥￥]?[0-9])")
-_GERMAN_ARTICLE = re.compile(r"\b(?:am|im|vom|zum|zur|beim|de[mnrs]|die|das|(?:ihr|unser|[dms]?ein)e[mnr])$")
+_GERMAN_ARTICLE = re.compile(r"\b(?:am|im|vom|zum|zur|beim|de[mnrs]|die|das|(?:ihr|unser|[dms]?ein)(?:e[mnr]?)?)$")
 _GERMAN_PREPOSITION = re.compile(r"\b(?:a[bmn]|auf|aus|bei|bis|in|mit|nach|seit|vo[mn]|zum?|und|oder)(?: der| \w+,)?$")
 
 
@@ -42,7 +43,7 @@ def read(tokens: Tokens, language: Language) -> tuple[int, str]:
 def _ordinal_with_stop(tokens: Tokens, language: Language) -> str | None:
     """The stop in "am 3. Oktober", "im 2. Stock" or "am 3.10." ends no sentence."""
     token = tokens[0]
-    if not re.fullmatch(r"[0-9]{1,2}(?:\.[01]?[0-9]|\.?[-–][0-9]{1,2})?", token.body) or token.closing[:1] != ".":
+    if not re.fullmatch(r"[0-9]{1,3}(?:\.[01]?[0-9]|\.?[-–][0-9]{1,2})?", token.body) or token.closing[:1] != ".":
         return None
     following = "" if token.ends_line or token.closing != "." else tokens[1].body
     is_ordinal = following.lower() in language.months and (following.islower() or language.code == "de")
@@ -75,9 +76,10 @@ def _day(number: int, tokens: Tokens, language: Language) -> str:
     so_far = tokens.so_far.lower()
     if _GERMAN_PREPOSITION.search(so_far):
         return spell(number, "de", "ordinal-n")
-    if tokens.before.lower() in ("der", "die", "das"):
+    article = found[0] if (found := _GERMAN_ARTICLE.search(so_far)) else ""
+    if article in ("der", "das") or article.endswith("e"):
         return spell(number, "de", "ordinal")
-    return spell(number, "de", "ordinal-n" if _GERMAN_ARTICLE.search(so_far) else "ordinal-r")
+    return spell(number, "de", "ordinal-r" if re.fullmatch("|ihr|unser|.?ein", article) else "ordinal-n")
 
 
 def _ordinal(body: str, language: Language) -> str | None:
@@ -126,7 +128,9 @@ def _code(tokens: Tokens) -> str | None:
 
 def _sign(tokens: Tokens, language: Language) -> str | None:
     """One that stands apart from its number. A hyphen there is usually a dash."""
-    is_minus = tokens[0].body == "−" or (tokens[0].body in MINUS and tokens[-1].closing == ":")
+    is_minus = tokens[0].body == "−" or (
+        tokens[0].body in MINUS and tokens[-1].closing == ":" and not tokens.after.isdigit()
+    )
     return language.minus if is_minus and re.search("[0-9]", tokens.after) else None
 
 
@@ -150,7 +154,7 @@ def _amount(tokens: Tokens, language: Language) -> tuple[int, str] | None:
             return amount.length, ", ".join(spaced_out(tokens[index].body) for index in range(amount.length))
         if _may_be_dialled(amount, tokens):
             return None
-    if amount.length == 1 and (amount.decimals or len(amount.whole) < MIN_DIGITS):
+    if amount.length == 1 and len(amount.whole) < (4 if amount.decimals else MIN_DIGITS):
         return None if amount.sign != "-" else (1, sign + tokens[0].body.strip(MINUS))
     return amount.length, sign + _number(amount, language) + amount.suffix
 
@@ -161,7 +165,9 @@ def _is_named(amount: Amount, tokens: Tokens) -> bool:
         return False
     size, label = len(amount.whole), " ".join(tokens.so_far.lower().split()[-4:])
     is_long = size >= 5 and not amount.whole.endswith("00")
-    is_labelled = (size >= 3 and _CODE_LABEL.search(label)) or (is_long and _NUMBER_LABEL.search(label))
+    is_labelled = (size >= 3 and _CODE_LABEL.search(label)) or (
+        (is_long or size >= MIN_DIGITS) and _NUMBER_LABEL.search(label)
+    )
     return bool(is_labelled) or (is_long and amount.length == 3 and size == 9)
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from duplex.backends.tts.clauses import Clauses
 from duplex.options import SessionOptions
+from duplex.text.locales import load_language
 from duplex.text.reader import Reader
 from duplex.text.tokens import MAX_CHARACTERS, Tokens
 
@@ -51,6 +52,10 @@ ENGLISH = {
     "Apt. 4L, seat 12a, 2M users": "apartment four L, seat twelve A, two M users",
     "X7K92B, CAD-123, IN-20-X": "X seven K nine two B, C A, D one two three, I N, two zero, X",
     "The reference is QUIZ, code ob12it": "The reference is Q U I Z, code O B one two I T",
+    "J-O N-G, postcode 1012 AS": "J, O, N, G, postcode one zero one two A, S",
+    "2L Mill Lane, 2L": "two L Mill Lane, two liters",
+    "Bring: - 2 towels, digits 1-9": "Bring:— two towels, digits one to nine",
+    "Last four of your SSN: 6789": "Last four of your SSN: six seven eight nine",
     "COVID-19, SAVE20": "COVID nineteen, SAVE twenty",
     # Cards and accounts
     "The last four digits are 4821.": "The last four digits are four eight two one.",
@@ -172,6 +177,10 @@ NUMBERS = {
     ("ja", "合計は１，２５０円です。"): "合計は1250円です。",
     ("ja", "残高は－５円、１０：３０、3日-5日"): "残高はマイナス5円、 10:30、 3日-5日",
     ("zh", "共1，250元，房间101，202"): "共1250元， 房间101，202",
+    ("de", "Ihr 2. Termin, Ihre 3. Rate, zum 100. Mal"): "Ihr zweiter Termin, Ihre dritte Rate, zum einhundertsten Mal",
+    ("de", "Die Karte endet auf 4821"): "Die Karte endet auf 4 8 2 1",
+    ("es", "1,250.50 pesos, número 1250500"): "1250,50 pesos, número 1 2 5, 0 5 0 0",
+    ("ko", "-5 km"): None,
     ("xx", "-5 €, 3. Mai"): None,
 }
 PRONOUNCE = {"Nguyen": "win", "SQL": "sequel", "US": "you ess", "New York": "the city", "new york times": "the paper"}
@@ -319,3 +328,9 @@ from duplex.options import SessionOptions
 (reader := Reader(SessionOptions())).add("Pay $21.", final=True)
 print(*(word.spoken for word in iter(reader.next_word, None)))"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "Pay 21 dollars.\n"
+
+
+def test_without_locale_data_an_amount_is_left_to_the_voice(monkeypatch):
+    monkeypatch.setitem(sys.modules, "babel", None)
+    monkeypatch.setattr("duplex.text.reader.load_language", load_language.__wrapped__)
+    check("Es sind -7,25 € am 03.04.2027", None, language="de")
