@@ -84,7 +84,8 @@ def is_letter_a(tokens: Tokens) -> bool:
 
 
 def _spelt(code: str, tokens: Tokens) -> str:
-    return _with_letter_a(re.sub("[0-9]", lambda digit: digits(digit[0]), spaced_out(code)), tokens)
+    spaced = re.sub("(?<!,) A", ", A", spaced_out(code))  # run together, "three A S" is heard as "three eight S"
+    return _with_letter_a(re.sub("[0-9]", lambda digit: digits(digit[0]), spaced), tokens)
 
 
 def _with_letter_a(spoken: str, tokens: Tokens) -> str:

@@ -38,9 +38,12 @@ def load_language(code: str) -> Language:
     if not localedata.exists(code):
         return Language()
     locale = Locale.parse(code)
-    names = {get_currency_name(iso, count, locale): iso for iso in locale.currencies for count in (1, 2, 5)}
-    symbols = {symbol: iso for each in (Locale("en"), locale) for iso, symbol in each.currency_symbols.items()}
-    currencies = {iso: iso for iso in locale.currencies} | symbols | {"$": ""}  # it may be a peso, so it has no name
+    codes = list(map(str, locale.currencies))
+    names = {get_currency_name(iso, count, locale): iso for iso in codes for count in (1, 2, 5)}
+    symbols = {
+        str(symbol): str(iso) for each in (Locale("en"), locale) for iso, symbol in each.currency_symbols.items()
+    }
+    currencies = {iso: iso for iso in codes} | symbols | {"$": ""}  # it may be a peso, so it has no name
     currencies |= {name: "EUR" for name, iso in names.items() if iso == "EUR"}
     wide, short = (locale.months["format"][width] for width in ("wide", "abbreviated"))
     months = {short[number].lower().rstrip("."): name for number, name in wide.items()}

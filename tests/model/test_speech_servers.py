@@ -128,7 +128,7 @@ async def test_the_request_has_the_voice_and_speed_and_reuses_its_connection(ser
     _, _, plain, fast, *spanish = server.requests
     assert (plain["model"], plain["voice"], plain["stream_format"]) == ("tts-1", "af_heart", "audio")
     assert (fast["voice"], fast["speed"], "stream_format" in fast) == ("bm_george", 1.5, False)
-    assert [(each["voice"], each["input"]) for each in spanish] == [("ef_dora", "Son 5 €.")] * 2
+    assert [(each["voice"], each["input"]) for each in spanish] == [("ef_dora", "Son cinco euros.")] * 2
     assert {(each["port"], each["key"]) for each in server.requests} == {(plain["port"], None)}
 
 
