@@ -5,6 +5,7 @@ The folder has one recording for each turn, with over 2 s of quiet after it, and
     [{"file": "one.flac", "speech_end_s": 2.95, "true_end": true}, ...]
 
 A turn is cut if it is ended before `speech_end_s`. `true_end` says that a reply was due, so the delay counts.
+A turn may also have `agent_before`, which the agent says first, and its `speaker`.
 """
 
 import argparse
@@ -62,6 +63,8 @@ async def measure(engine, turns, live, **options):
     cut, delays, unheard = [], [], []
     for turn in turns:
         async with engine.session(mode="turn", auto_respond=False, realtime=live, **options) as session:
+            if asked := turn.get("agent_before"):
+                await session.say(asked, wait=True)
             ended_s = await (ended_live if live else ended_offline)(session, turn["frames"])
         if ended_s is None:
             unheard.append(turn["file"])
@@ -99,12 +102,13 @@ async def main():
         rows = [(f"silence, {ms} ms", {"endpointing": "vad", "silence_ms": ms}) for ms in arguments.silence]
         for ms in arguments.semantic:
             rows.append((f"{by}, {ms} ms or more", {"endpointing": "semantic", "silence_ms": ms, "transcribe": words}))
-        print(f"| Ended by | Cut, of {len(turns)} | True ends | Median delay, ms | Quartiles | Longest |")
+        print(f"| Ended by | Cut, of {len(turns)} | True ends | Mean delay, ms | Quartiles | Longest |")
         print("|---|---|---|---|---|---|")
         for label, options in rows:
             cut, delays, unheard = await measure(engine, turns, arguments.live, **options)
-            low, median, high = statistics.quantiles(delays) if len(delays) > 1 else [float("nan")] * 3
-            spread = f"{median:.0f} | {low:.0f} to {high:.0f} | {max(delays, default=float('nan')):.0f}"
+            low, _, high = statistics.quantiles(delays) if len(delays) > 1 else [float("nan")] * 3
+            mean = statistics.fmean(delays or [float("nan")])
+            spread = f"{mean:.0f} | {low:.0f} to {high:.0f} | {max(delays, default=float('nan')):.0f}"
             print(f"| {label} | {len(cut)} | {len(delays)} | {spread} |", *cut * arguments.names, flush=True)
             if unheard:
                 print("No speech was found in", *unheard)

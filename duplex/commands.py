@@ -352,6 +352,14 @@ class OverlapVerdict:
     number: int
     text: str | None  # None if it could not be transcribed
     wants_floor: bool = False
+    waits: bool = False  # it need not stop the agent, but is a turn once the agent has finished
+
+
+@dataclass(frozen=True)
+class FaintVerdict:
+    """The turn detector's answer to `ClassifyFaint`."""
+
+    is_callers: bool
 
 
 @dataclass(frozen=True)
@@ -364,7 +372,7 @@ class Lap:
     letters_before: int = 0  # that the reply says ahead of these words, as in a filler
 
 
-Verdict = EndingVerdict | OverlapVerdict
+Verdict = EndingVerdict | OverlapVerdict | FaintVerdict
 Questioning = BeginQuestion | AwaitAnswer | EndQuestion
 News = Playing | HeardLanguage | ToolsRunning | PrivateWords | Anticipate | Lap
 Command = CallerCommand | News | Configure | AnswerText | SayAtPause | Verdict | Questioning

@@ -260,6 +260,15 @@ class ClassifyOverlap:
     number: int
     frames: tuple[UserFrame, ...]
     whole: bool  # False while the user is still speaking
+    over_greeting: bool = False
+    after_question: bool = False  # of the agent's, in this turn
+
+
+@dataclass(frozen=True)
+class ClassifyFaint:
+    """Asks whether speech that is far quieter than the caller's was for the agent."""
+
+    frames: tuple[UserFrame, ...]
 
 
 @dataclass(frozen=True)
@@ -268,6 +277,12 @@ class ReplyWanted:
     options: SessionOptions  # as they stand at this point of the conversation
     requested: bool  # by the app, as opposed to following from the user's turn
     settings: ResponseSettings | None = None  # its own
+    doubt_ms: int = 0  # for this long, the user may yet go on with the turn that it answers
+
+
+@dataclass(frozen=True)
+class ReplyPutOff:
+    """Words that the app had given before the user's turn are being said in place of its answer."""
 
 
 @dataclass(frozen=True)
@@ -277,8 +292,8 @@ class ReplyCancelled:
 
 WireEvent = Event | SayCancelled | Finished | ToolCall
 ClientEvent = WireEvent | Barrier | ToolStarted | ResponseText | ResponseDone
-DetectorEvent = TurnEvent | TranscriptEvent | UserFrame | ClassifyPause | ClassifyOverlap
-ReplyEvent = UserPaused | ReplyWanted | ReplyCancelled
+DetectorEvent = TurnEvent | TranscriptEvent | UserFrame | ClassifyPause | ClassifyOverlap | ClassifyFaint
+ReplyEvent = UserPaused | ReplyWanted | ReplyPutOff | ReplyCancelled
 QuestionEvent = DtmfEvent | Finished | NoAnswer
 AgentEvent = DetectorEvent | ReplyEvent | QuestionEvent | HistoryEdit | SendText | Privacy
 

@@ -43,6 +43,7 @@ from duplex.events import (
     NoAnswer,
     Privacy,
     ReplyCancelled,
+    ReplyPutOff,
     ReplyWanted,
     TranscriptEvent,
     TurnEvent,
@@ -54,6 +55,7 @@ from duplex.frames import Pcm
 from duplex.streaming.buffers import EventQueue
 from duplex.system.failures import log_failure
 from duplex.turns.values import Setup
+from duplex.turns.words import only_hails
 
 MAX_EVENTS = 1000  # unread; the call's input waits beyond this
 MAX_JOBS = 32
@@ -79,7 +81,9 @@ class Pipeline:
         self._history, self._listener = History(self._history_tokens, self._warn_of_forgetting), Listener(self._hear)
         self._privacy, self._private_blocks = Privacy(False, frozenset()), 0
         finished = backends.turn_model.finished if setup.capabilities.intonation else None
-        self._detector = TurnDetector(call, finished, self._listener if setup.transcribed else None, tasks)
+        self._detector = TurnDetector(
+            call, finished, self._listener if setup.transcribed else None, tasks, self._has_tools
+        )
         self._responder: Responder | None = None
         self.lookup = Lookup()
         if setup.has_chat_model and (chat := backends.chat):
@@ -95,6 +99,9 @@ class Pipeline:
     def language(self) -> str | None:
         """That the user was last heard to speak."""
         return self._listener.language
+
+    def _has_tools(self) -> bool:
+        return bool(self._responder and (self._call.options.tools or self._shared_tools.tools))
 
     def _history_tokens(self) -> int:
         chat = self._backends.chat
@@ -218,6 +225,8 @@ class Pipeline:
                 if responder:
                     responder.expect(event)
                 await self._jobs.put(partial(self._answer, event))
+            case ReplyPutOff():
+                await self._jobs.put(partial(self._answer_later, turn))
             case ReplyCancelled():
                 self._cancel()
 
@@ -288,6 +297,10 @@ class Pipeline:
                 await self.lookup.search(pause.options.knowledge, self._history.messages(pause.options.prompt, text))
             if text and self._awaited and pause.reply_follows and self._responder:
                 self._responder.speculate(pause.options, text)
+
+    async def _answer_later(self, turn: UserTurn) -> None:
+        if self._responder and turn is self._turn and not only_hails(f"{turn.text} {self._typed}"):
+            self._responder.answer_at_pause(turn.id)
 
     async def _answer(self, wanted: ReplyWanted) -> None:
         if self._awaited is wanted and self._responder:

@@ -4,7 +4,8 @@ import asyncio
 import dataclasses
 import json
 import logging
-from collections.abc import Callable, Coroutine
+import time
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
 from duplex.agent.asides import Asides
@@ -68,6 +69,8 @@ class Responder:
         self._say: Callable[[str], None] | None = None  # adds to the spoken reply, while that waits for tools
         self._holding: tuple[int, Rounds] | None = None  # the latest spoken reply
         self._set_aside: Rounds | None = None  # a reply that gave up the floor, and goes on once its tools are done
+        self._unanswered: int | None = None  # a user's turn that other speech came straight after
+        self._sure_at = 0.0  # when the user's silence will no longer be a pause
         self._latest_reply, self._is_expected = 0, False  # that was wanted, and whether `answer` is still to come
         self._closed = False
 
@@ -83,10 +86,17 @@ class Responder:
     def expect(self, wanted: ReplyWanted) -> None:
         """`answer` follows once the user's words are known, unless the reply loses the floor first."""
         self._latest_reply, self._is_expected = wanted.reply, True
+        self._sure_at = time.monotonic() + wanted.doubt_ms / 1000
+
+    def answer_at_pause(self, turn_id: int) -> None:
+        self._unanswered = turn_id
+        self._call.instruct(RespondAtPause(after=self._latest_reply))
 
     def answer(self, wanted: ReplyWanted, unheard: bool) -> None:
         """`unheard` says that the user's turn could not be transcribed."""
-        self._is_expected = False
+        if wanted.requested:
+            self._history.move_to_end([self._unanswered])
+        self._is_expected, self._unanswered = False, None
         settings, rounds, self._set_aside = wanted.settings or self.settings, self._set_aside, None
         if rounds and wanted.requested:  # the results follow what was said while the tools ran
             self._history.move_to_end(rounds.made.values())
@@ -271,6 +281,13 @@ class Responder:
             calls = draft.calls[:MAX_CALLS] if rounds.left and not draft.error else []
             preamble = draft.text.strip() if deliver else ""  # the history keeps only what the user was given
             rounds.left -= 1
+            if calls and (doubt_s := self._sure_at - time.monotonic()) > 0:
+                # If the user goes on, this is cancelled, and no tool has run on half of what they had to say.
+                tools = self._tools(self._call.options, settings)
+                if deliver and fill and not preamble and (filler := _filler_of(tools.get(call.name) for call in calls)):
+                    self._say_filler(filler, deliver)
+                    fill, spoken = False, True
+                await asyncio.sleep(doubt_s)
             awaits_client = self._start_tools(
                 calls, preamble, self._tools(self._call.options, settings), rounds.made, speaks
             )
@@ -325,17 +342,19 @@ class Responder:
     async def _await_tools(self, say: Callable[[str], None] | None) -> bool:
         """Returns whether a filler was said: a tool's own at once, or else the stock one if the wait grows long."""
         running = self.toolbox.running.copy()
-        fillers = (tool.opening_filler for tool in running.values() if tool)
-        filler = next((each for each in fillers if each is not None), None)
+        filler = _filler_of(running.values())
         if say and filler is None and self._call.options.realtime:
             _, slow = await asyncio.wait(running, timeout=FILLER_AFTER_S)
             filler = FILLER if slow and self._call.options.in_english(self._listener.language) else None
         if say and filler:
-            self.asides.add(filler)
-            say(f"{filler}\n")
+            self._say_filler(filler, say)
         await asyncio.wait(running)  # cancelling this wait leaves them running
         self._call.instruct(Lap("tools"))
         return bool(say and filler)
+
+    def _say_filler(self, filler: str, say: Callable[[str], None]) -> None:
+        self.asides.add(filler)
+        say(f"{filler}\n")
 
     # Drafts
 
@@ -378,6 +397,10 @@ class Responder:
             self._draft.cancel()
             self._discard_anticipated()
         self._draft = None
+
+
+def _filler_of(tools: Iterable[Tool | None]) -> str | None:
+    return next((tool.opening_filler for tool in tools if tool and tool.opening_filler is not None), None)
 
 
 def _fingerprint(call: ToolCall) -> str:

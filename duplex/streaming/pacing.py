@@ -33,13 +33,13 @@ class Pacer:
         self._last_arrival = -math.inf
         self._owed = 0  # made-up frames whose real audio may yet arrive
         self._resumed = -math.inf
-        self._on_clock = False
+        self.on_clock = False  # the latest frame was made up
         self._skipped_ms = self._dropped_ms = 0
         self._warned = -math.inf
 
     def start_clock(self, now: float, even_if_input_flows: bool) -> None:
         """The agent has something to say, so do not wait out a stall."""
-        if not self._on_clock and (even_if_input_flows or now - self._last_arrival > 2 * FRAME_S):
+        if not self.on_clock and (even_if_input_flows or now - self._last_arrival > 2 * FRAME_S):
             self.next_tick = now
 
     @property
@@ -68,9 +68,9 @@ class Pacer:
             self._last_arrival = frame.arrived
             # Audio that was sent ahead of time has not stalled until it has run out.
             self.next_tick = max(frame.arrived + STALL_S, self._playhead + 0.1)
-            if self._on_clock:
+            if self.on_clock:
                 self._resumed = frame.arrived
-        self._on_clock = frame.index is None
+        self.on_clock = frame.index is None
 
     def shed(self, queued: Sequence[Frame], now: float, max_lag_ms: int | None) -> None:
         """Mark frames to skip: silence for any lag, and speech only for lag past `max_lag_ms`."""
@@ -81,7 +81,7 @@ class Pacer:
         overdue = sum(self._playhead + i * FRAME_S <= now for i in range(len(kept))) if self.position else 0
         early = math.ceil((max(self._playhead, now) - now) / FRAME_S) + len(kept) - overdue - ALLOWED_FRAMES
         marked = len(queued) - len(kept)
-        if not self._on_clock and now - self._resumed > BURST_S:
+        if not self.on_clock and now - self._resumed > BURST_S:
             self._owed = min(self._owed, max(0, early) + marked)  # the caller was muted, not delayed
         excess = max(0, overdue - ALLOWED_FRAMES) + max(0, min(early, self._owed - marked))
 

@@ -15,6 +15,7 @@ from duplex.events import (
     FrameTrace,
     NoAnswer,
     ReplyCancelled,
+    ReplyPutOff,
     ReplyWanted,
     TranscriptEvent,
     TurnEvent,
@@ -66,6 +67,7 @@ class Conversation:
         self._is_cascade, self._tools_running = model.needs_answerer, False
         self._turn_id = 0  # the latest, of either speaker
         self._chat_reply = 0  # the latest that the chat model was asked for
+        self._script_came_first = False  # what the app has to say is no answer to the user's latest turn
         self._typed: commands.SendText | None = None  # until its turn has ended
         self._settings: commands.ResponseSettings | None = None  # of the reply that was last asked for
         self._language: str | None = None  # that the user was last heard to speak
@@ -168,7 +170,8 @@ class Conversation:
         """Whether a live frame with no speech in it could change nothing but the time. A third of a call's are such."""
         machine = self._machine
         is_listening = machine.takes_turns and machine.options.realtime and machine.options.endpointing != "manual"
-        return is_listening and machine.state is State.IDLE and not (self.has_work or self._outcomes or self.over)
+        is_busy = self.has_work or self._outcomes or self.over or self._hearing.faint
+        return is_listening and machine.state is State.IDLE and not is_busy
 
     # Moving on
 
@@ -194,7 +197,8 @@ class Conversation:
         acted = item is not None
         match item:
             case Frame():
-                self._hearing.hear(item)
+                if question := self._hearing.hear(item):
+                    self._emit(question)
                 if not item.skip:
                     self._route(item)
             case Uncommitted(frame):
@@ -363,6 +367,8 @@ class Conversation:
                 self._answer(command)
             case commands.EndingVerdict() | commands.OverlapVerdict():
                 machine.judged(command)
+            case commands.FaintVerdict(is_callers):
+                self._hearing.judged_faint(is_callers)
             case commands.Played(turn_id, ms):
                 self._playback.played(int(turn_id), int(ms))
             case commands.PressKey(digit):
@@ -498,6 +504,8 @@ class Conversation:
         self._playback.boundary(event, status.undelivered_frames)
         self._cue.boundary(event, self._playback.latest_words)
         if event.kind == "user_started":
+            has_script = self._script.utterance is not None and not self._script.is_answer
+            self._script_came_first = has_script or event.turn_id == 1
             self._user.begin_turn(self._hearing.frames_since(event.at_ms))
         elif event.kind == "agent_ended":
             self._awaited.reply_is_over()
@@ -519,7 +527,8 @@ class Conversation:
                 self._emit(ClassifyPause(machine.verdicts.number))
             case Notice.CLASSIFY_OVERLAP:
                 frames = self._user.overheard(self._hearing.frames_since(machine.voice.onset_ms))
-                self._emit(ClassifyOverlap(machine.verdicts.number, frames, machine.voice.paused))
+                context = machine.is_greeting, machine.follows_question
+                self._emit(ClassifyOverlap(machine.verdicts.number, frames, machine.voice.paused, *context))
             case Notice.REPLY_WANTED:
                 self._failures.reply_began()
                 self._awaited.app_leads = self._cue.cue is not None
@@ -531,7 +540,10 @@ class Conversation:
                     self._deferred.results = ""  # the chat model is about to give them afresh
                     self._chat_reply = machine.replies
                     self._script.expect_answer(machine.replies)
-                    self._emit(ReplyWanted(machine.replies, options, machine.requested, settings))
+                    self._emit(ReplyWanted(machine.replies, options, machine.requested, settings, machine.doubt_ms))
+                elif self._chat_replies and self._script_came_first and machine.auto_responds:
+                    self._emit(ReplyPutOff())
+                self._script_came_first = False
 
     def _stop_script(self) -> None:
         self._script.stop()

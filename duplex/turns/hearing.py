@@ -1,15 +1,21 @@
 """What each input frame goes through before the model: is it the caller's voice, and what time is it now."""
 
+from collections import deque
 from collections.abc import Callable
 
-from duplex.events import CallerFrame
-from duplex.frames import FRAME_MS, SILENT_FRAME, frames_in, level
+from duplex.events import CallerFrame, ClassifyFaint
+from duplex.frames import FRAME_MS, SILENT_FRAME, Pcm, frames_in, level
 from duplex.streaming.pacing import Frame, Pacer
 from duplex.turns.echo import EchoGate
+from duplex.turns.faint import FaintSpeech
 from duplex.turns.machine import TurnMachine
 from duplex.turns.timeline import InputTimes
+from duplex.turns.tones import is_tone
 from duplex.turns.user_audio import UserAudio
 from duplex.turns.voice import CallerLevel
+
+TONE_FRAMES = 3  # the ends of a tone are not pure, so a frame goes with those before it
+SURELY_VOICE_MS = 400  # from here, no time is spent on looking for tones
 
 
 class Hearing:
@@ -23,18 +29,40 @@ class Hearing:
     ) -> None:
         self.times = InputTimes()
         self._machine, self._pacer, self._echo, self._user, self._record = machine, pacer, echo, user, record
-        self._caller = CallerLevel()
+        self._caller, self.faint = CallerLevel(), FaintSpeech()
+        self._latest: deque[Pcm] = deque(maxlen=TONE_FRAMES)
 
-    def hear(self, frame: Frame) -> None:
-        machine, loudness = self._machine, level(frame.pcm)
+    def hear(self, frame: Frame) -> ClassifyFaint | None:
+        """May give a question for the turn detector."""
+        machine, loudness, faint_ms = self._machine, level(frame.pcm), 0
+        self._latest.append(frame.pcm)
         if frame.index is not None:
             frame.speech_ms = self._echo.hear(frame.pcm, loudness, frame.speech_ms)
-        if machine.capabilities.voices and not self._caller.hear(loudness, frame.speech_ms, machine.state):
-            frame.speech_ms = 0
+        if machine.capabilities.voices:
+            if frame.speech_ms and machine.voice.length_ms < SURELY_VOICE_MS and any(map(is_tone, self._latest)):
+                frame.speech_ms = 0
+            if not self._caller.hear(loudness, frame.speech_ms, machine.state):
+                frame.speech_ms, faint_ms = 0, frame.speech_ms
         if machine.protected:
-            frame.speech_ms = 0
+            frame.speech_ms = faint_ms = 0
         self._pass_time(frame)
-        self._user.hear(frame, self.frames_since(machine.voice.onset_ms) if machine.voice.length_ms else 0)
+        has_ended = machine.capabilities.words and self.faint.hear(frame, faint_ms)
+        voice_frames = self.frames_since(machine.voice.onset_ms) if machine.voice.length_ms else 0
+        self._user.hear(frame, max(voice_frames, len(self.faint)))
+        if not has_ended or machine.verdicts.faint_is_open or machine.options.endpointing == "manual":
+            return None
+        machine.verdicts.faint_is_open = True
+        return ClassifyFaint(self.faint.overheard())
+
+    def judged_faint(self, is_callers: bool) -> None:
+        """If it was the caller's, it is a whole turn, and their level is learnt afresh."""
+        machine = self._machine
+        machine.verdicts.faint_is_open = False
+        if is_callers and self.faint and not machine.protected:
+            self.faint.credit()
+            self._caller = CallerLevel()
+            machine.take_whole_turn(machine.now_ms - len(self.faint) * FRAME_MS)
+        self.faint.forget()
 
     def keep_for_commit(self, frame: Frame) -> None:
         self._user.keep_uncommitted(frame)

@@ -13,6 +13,7 @@ from duplex.turns.table import State
 
 Item = Frame | Command
 IN_THE_AUDIO = (Frame, Commit, Clear, End, EndPrivate)  # these have a place on the timeline. The rest mean "now"
+HELD_UP_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,14 @@ class RealTime:
     def wants_silence(self, ending: bool) -> bool:
         return not self._queue and (self._machine.stepping or self._machine.state is State.USER)
 
+    @property
+    def patience_s(self) -> float:
+        """Input that stops in the middle of speech has been held up, since a caller who has finished sends silence."""
+        is_held_up = self._machine.is_mid_word and not (self._machine.stepping or self._pacer.on_clock)
+        return HELD_UP_S if is_held_up else 0
+
     def silence_is_due(self, now: float) -> bool:
-        return self._pacer.tick(now)
+        return now >= self._pacer.next_tick + self.patience_s and self._pacer.tick(now)
 
     def drive_reply(self, now: float, committed: bool, ending: bool) -> None:
         self._pacer.start_clock(now, even_if_input_flows=committed or ending)
@@ -59,6 +66,8 @@ class RealTime:
 class Offline:
     """Input alone drives the call, strictly in order, so a run does not depend on the machine's speed."""
 
+    patience_s = 0
+
     def __init__(self, queue: deque[Item], machine: TurnMachine, script: Script) -> None:
         self._queue, self._machine, self._script = queue, machine, script
         self._driven: int | None = None  # the reply that runs on made-up silence, while the input waits
@@ -66,7 +75,8 @@ class Offline:
     @property
     def time_stopped(self) -> bool:
         """Verdicts and answers take no time: the call stands still until they, and an answer's sound, are there."""
-        return self._script.awaits_answer or self._script.progress.synthesising or self._machine.verdicts.open
+        script, verdicts = self._script, self._machine.verdicts
+        return script.awaits_answer or script.progress.synthesising or verdicts.open or verdicts.faint_is_open
 
     @property
     def waits_for_text(self) -> bool:
@@ -176,4 +186,4 @@ class Input:
     @property
     def silence_due_at(self) -> float:
         wanted = self._policy.wants_silence(self.ending) and not self._timing.time_stopped
-        return self._pacer.next_tick if wanted else math.inf
+        return self._pacer.next_tick + self._timing.patience_s if wanted else math.inf

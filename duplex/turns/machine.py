@@ -1,6 +1,6 @@
 """The turn machine: decides who has the floor, from what the user and the agent are heard to do."""
 
-from duplex.commands import Verdict
+from duplex.commands import EndingVerdict, OverlapVerdict
 from duplex.events import TurnEvent, TurnKind, WarningEvent
 from duplex.frames import FRAME_MS, frames_in
 from duplex.models.base import Directive
@@ -9,12 +9,14 @@ from duplex.options.session import BARGE_IN_MS
 from duplex.turns.script import Script
 from duplex.turns.table import AGENT_HAS_FLOOR, AGENT_SPEAKING, TRANSITIONS, USER_HAS_TURN, Notice, State, Trigger
 from duplex.turns.values import Capabilities
-from duplex.turns.verdicts import Verdicts
+from duplex.turns.verdicts import LONGEST_SILENCE_MS, Verdicts
 from duplex.turns.voice import FADE_MS, ONSET_MS, Voice
 from duplex.turns.words import is_question
 
 YIELD_MS = 1280  # of speech over the agent that has no words yet. The agent then waits, and keeps its place
 ANSWER_MS = 800  # speech that ends this long before the agent's question does is still its answer
+LATE_ANSWER_MS = 5000  # and so is a yes that begins this long after it, while the agent has more to say
+KEPT_MS = 24_000  # the longest that a turn waits for the agent to finish, since a transcriber takes 30 s
 AGENT_QUIET_MS = 800  # PAD and quiet audio that end the agent's turn; PAD alone also falls inside words
 START_WAIT_MS = 4000  # the longest wait for an agent that has been asked to speak
 SCRIPT_WAIT_MS = 10_000  # the longest wait for the first sound of a script
@@ -48,6 +50,7 @@ class TurnMachine:
         self._user_turn = self._agent_turn = 0  # the latest of each; ids count from 1 and are never shared
 
         self._wants_reply = False  # start the agent as soon as the floor is free
+        self._ended_by_silence = False  # the user's latest turn
         self._kick = False  # begin a word in the next step
         self._hold_ms = 0  # `duplex` mode: how much longer the agent is held
         self._limit_ms = options.max_turn_ms
@@ -55,6 +58,7 @@ class TurnMachine:
         self._quiet_ms = 0  # since it last made a sound
         self._voiced_until_ms = 0
         self._asked = False  # its latest words ended a question
+        self._asked_at_ms: int | None = None  # when the latest question of its turn was heard to end
         self._yielding = False
         self._unheard_ms = 0  # of its turn, still on the way to the listener
         self._ends_for: str | None = None  # it has said all, and its turn ends for this reason once that is heard
@@ -92,6 +96,28 @@ class TurnMachine:
     def _heard_quiet_ms(self) -> int:
         """How long the agent has been quiet in the listener's ear."""
         return max(0, self._quiet_ms - self._unheard_ms)
+
+    @property
+    def is_greeting(self) -> bool:
+        """The agent has not finished the call's first turn."""
+        return not self._user_turn and self._agent_turn == 1
+
+    @property
+    def follows_question(self) -> bool:
+        """Whether the user's speech began soon after a question in the agent's present turn."""
+        asked_ms = self._asked_at_ms
+        return asked_ms is not None and -ANSWER_MS <= self.voice.onset_ms - asked_ms <= LATE_ANSWER_MS
+
+    @property
+    def doubt_ms(self) -> int:
+        """For how much longer this silence could be a pause, in a turn that was judged to be over."""
+        is_guess = self.options.realtime and self._classifies_pauses and self._ended_by_silence and not self.requested
+        return max(0, LONGEST_SILENCE_MS - self.voice.gap_ms) if is_guess else 0
+
+    @property
+    def is_mid_word(self) -> bool:
+        """The user has the floor, and the latest frames had their voice."""
+        return self.state is State.USER and self.capabilities.voices and not self.voice.paused
 
     @property
     def owes_speech(self) -> bool:
@@ -138,7 +164,7 @@ class TurnMachine:
         if self.options.endpointing != "manual":
             self._react(speaking=speech_ms > 0)
 
-    def judged(self, verdict: Verdict) -> None:
+    def judged(self, verdict: EndingVerdict | OverlapVerdict) -> None:
         if self.verdicts.take(verdict) and self.options.endpointing != "manual":
             self._react(speaking=False)
 
@@ -167,7 +193,8 @@ class TurnMachine:
         """If the words are late or cannot be had, the length decides after all."""
         voice, verdicts, verdict = self.voice, self.verdicts, self.verdicts.overlap
         unknown = verdicts.is_late(self.now_ms) or (verdict is not None and verdict.text is None)
-        if (verdict and verdict.wants_floor) or (unknown and lasted) or self.now_ms - voice.onset_ms >= HOLD_CEILING_MS:
+        is_endless = self.now_ms - voice.onset_ms >= (KEPT_MS if verdicts.waits else HOLD_CEILING_MS)
+        if (verdict and verdict.wants_floor) or (unknown and lasted) or is_endless:
             return self._give_way()
         if verdicts.ask_overlap(self.now_ms):
             self._outcomes.append(Notice.CLASSIFY_OVERLAP)
@@ -176,7 +203,7 @@ class TurnMachine:
         yielding = bool(self.options.barge_in) and wordless and voice.length_ms >= YIELD_MS
         self._kick |= self._yielding and not yielding
         self._yielding = yielding
-        if settled:
+        if settled and not verdicts.waits:
             self._let_fade()
 
     def _give_way(self) -> None:
@@ -211,6 +238,15 @@ class TurnMachine:
         if self.state is State.OVERLAP:
             self._fire(Trigger.TALK_OVER, "manual")
 
+    def take_whole_turn(self, onset_ms: int) -> None:
+        """Speech that is over has proved to be the user's."""
+        if self.state in (State.IDLE, State.AGENT):
+            self.voice.onset_ms, self.voice.end_ms, self.voice.length_ms = onset_ms, self.now_ms, ONSET_MS
+            self._fire(Trigger.SPEECH, "speech")
+            if self.state is State.OVERLAP:
+                self._give_way()
+            self._end_user_turn("silence", answer=True)
+
     def commit(self, reason: str, answer: bool = True) -> None:
         """End the user's turn now, if they have one."""
         if self.state in USER_HAS_TURN:
@@ -218,7 +254,7 @@ class TurnMachine:
             self._end_user_turn(reason, answer)
 
     def _end_user_turn(self, reason: str, answer: bool) -> None:
-        self._hold_ms = 0
+        self._hold_ms, self._ended_by_silence = 0, reason == "silence"
         self._wants_reply |= answer and self.takes_turns and self.auto_responds
         self._fire(Trigger.START if self.state is State.USER and self._wants_reply else Trigger.USER_DONE, reason)
 
@@ -258,6 +294,8 @@ class TurnMachine:
         """
         self._kick = False
         self._asked = is_question(text) if text.strip() else self._asked
+        if is_question(text):
+            self._asked_at_ms = self.now_ms + self._unheard_ms
         if (self._yielding or not self.held) and not excused:
             self._agent_ms += FRAME_MS
         if self.held:
@@ -327,6 +365,7 @@ class TurnMachine:
         talked_past = self._voiced_until_ms - self.voice.end_ms > FADE_MS + FRAME_MS and not self.verdicts.open
         return (
             talked_past
+            and not self.verdicts.waits
             and self.capabilities.voices
             and (not self._asked or (verdict is not None and verdict.text == ""))
         )
@@ -354,6 +393,7 @@ class TurnMachine:
 
         if trigger in (Trigger.AGENT_DONE, Trigger.INTERRUPT, Trigger.BARGE_IN):
             self._stop_agent(cut_off=trigger is not Trigger.AGENT_DONE)
+            self._asked_at_ms = None
         elif trigger is Trigger.START:
             self._wants_reply, self._kick, self._limit_ms = False, True, self.options.max_turn_ms
             self._agent_ms = self._quiet_ms = 0

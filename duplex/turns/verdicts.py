@@ -1,6 +1,6 @@
 """What the turn machine has asked the turn detector about the user's speech, and what that has found."""
 
-from duplex.commands import EndingVerdict, OverlapVerdict, Verdict
+from duplex.commands import EndingVerdict, OverlapVerdict
 from duplex.turns.voice import ONSET_MS, Voice
 
 LONGEST_SILENCE_MS = 1760  # the detector lingers on a word's end, and the two together must stay under 2 s
@@ -15,6 +15,8 @@ class Verdicts:
         self.number = 0
         self.open = False
         self.overlap: OverlapVerdict | None = None  # the latest on the present speech over the agent
+        self.waits = False  # some of that speech is to be a turn when the agent has finished
+        self.faint_is_open = False  # a question about faint speech
         self._voice = voice
         self._silence_ms = LONGEST_SILENCE_MS
         self._asked_at_ms = self._asked_length_ms = 0
@@ -51,7 +53,7 @@ class Verdicts:
         self._about_end_ms = self._voice.end_ms if self._voice.paused else None
         return True
 
-    def take(self, verdict: Verdict) -> bool:
+    def take(self, verdict: EndingVerdict | OverlapVerdict) -> bool:
         """Returns whether it was still wanted."""
         if verdict.number != self.number or not self.open:
             return False
@@ -59,8 +61,10 @@ class Verdicts:
             self._silence_ms, self.open = verdict.silence_ms, not verdict.final
         else:
             self.overlap, self.open = verdict, False
+            self.waits |= verdict.waits
         return True
 
     def forget(self) -> None:
         """The speech has been dealt with, or has become a turn."""
         self.open, self.overlap, self._about_end_ms, self._asked_length_ms = False, None, None, 0
+        self.waits = False

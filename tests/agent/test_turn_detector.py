@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from duplex import DuplexError
-from duplex.agent.turn_detector import TurnDetector, silence_needed_ms
+from duplex.agent.endpointing import evidence, silence_needed_ms
+from duplex.agent.turn_detector import TurnDetector
 from duplex.agent.user_turn import Listener, UserTurn
 from duplex.backends import turn_model
 from duplex.backends.pool import Backends
@@ -123,12 +124,19 @@ async def test_okay_is_a_whole_turn_only_as_an_answer(greeting, turns):
 
 
 def test_the_wait_grows_with_the_doubt_and_is_bounded():
-    waits = [silence_needed_ms(finished) for finished in (1, 0.9, 0.5, 0.1, 0)]
-    assert waits == sorted(waits) and waits[1] < 480 < waits[2] < waits[3] < waits[4] == 1760
-    assert silence_needed_ms(0.3, Ending.QUESTION) < silence_needed_ms(0.3) < silence_needed_ms(0.3, Ending.DOUBTFUL)
+    def wait(finished, words=Ending.PLAIN, asked="", speech_ms=(80,)):
+        return silence_needed_ms(evidence(finished, words, asked, speech_ms))
+
+    waits = [wait(finished) for finished in (1, 0.9, 0.5, 0.1, 0)]
+    assert waits == sorted(set(waits)) and waits[0] < 480 and wait(0, Ending.UNFINISHED, "Your PIN?") == 1760
+    assert wait(0.3, Ending.CLOSER) < wait(0.3, Ending.QUESTION) < wait(0.3) < wait(0.3, Ending.DOUBTFUL)
+    assert wait(0.3) < wait(0.3, speech_ms=[80, *[0] * 12, 80])
 
 
-@pytest.mark.parametrize(("agent_said", "early"), [("How can I help?", [560]), ("What is your number?", [])])
+@pytest.mark.parametrize(
+    ("agent_said", "early"),
+    [("How can I help?", [silence_needed_ms(evidence(0.9, Ending.PLAIN, "", []))]), ("What is your number?", [])],
+)
 async def test_the_sound_has_its_own_verdict_while_the_words_are_slow_unless_digits_are_expected(agent_said, early):
     async def hear(pcm, language):
         await sounded.wait()
@@ -142,7 +150,7 @@ async def test_the_sound_has_its_own_verdict_while_the_words_are_slow_unless_dig
     turn = UserTurn(2, listener)
     turn.frames = [UserFrame(silence(0.08), 80)] * 4
     async with asyncio.TaskGroup() as tasks:
-        judge = TurnDetector(SimpleNamespace(instruct=sent.append), finished, listener, tasks)
+        judge = TurnDetector(SimpleNamespace(instruct=sent.append), finished, listener, tasks, has_tools=lambda: False)
         for event in (TranscriptEvent(text=agent_said, role="agent", turn_id=1, final=True), *turn.frames):
             judge.take(event, turn)
         judge.take(ClassifyPause(7), turn)

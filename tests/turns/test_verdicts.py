@@ -181,3 +181,11 @@ def test_a_caller_who_has_moved_away_is_heard_again_in_time():
     caller.send(joined(tone(1.6), silence(30), tone(1, amplitude=0.03), silence(1)))
     rig.run(34)
     assert caller.kinds == ["user_started", "user_ended"] * 2
+
+
+@pytest.mark.parametrize(("stall_s", "turns"), [(1.5, 1), (4, 2)])
+def test_input_that_is_held_up_in_mid_word_does_not_end_the_turn(stall_s, turns):
+    rig, caller, _ = listening({})
+    caller.send(tone(0.8)).send(joined(tone(0.8), silence(2)), at=0.8 + stall_s)
+    rig.run(9)
+    assert caller.kinds == ["user_started", "user_ended"] * turns
