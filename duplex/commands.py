@@ -32,6 +32,13 @@ class SendText(Commit):
 
 
 @dataclass(frozen=True)
+class PressKey:
+    """On a phone's keypad, or a page's."""
+
+    digit: str
+
+
+@dataclass(frozen=True)
 class AwaitReply:
     """The client sends no more until the agent's next turn is over, so an offline call must run on without input."""
 
@@ -174,7 +181,7 @@ class EndPrivate:
     pass
 
 
-UserCommand = Commit | Clear | SendText | Played | AwaitReply | ToolResult | End
+UserCommand = Commit | Clear | SendText | PressKey | Played | AwaitReply | ToolResult | End
 WireCommand = UserCommand | Respond | Interrupt | Say | Request | Withdraw | Update | BeginPrivate | EndPrivate
 
 # What the server's other protocols can ask as well.
@@ -237,13 +244,6 @@ class CancelResponse(Interrupt):
 
 
 @dataclass(frozen=True)
-class PressKey:
-    """On a phone's keypad."""
-
-    digit: str
-
-
-@dataclass(frozen=True)
 class HangUp:
     """Take no more from the caller, let the agent finish speaking, and end the call."""
 
@@ -253,7 +253,7 @@ class Barrier:
     """Comes back as an event, after the events of every command that was sent before it."""
 
 
-CallerCommand = WireCommand | RespondAtPause | HistoryEdit | ResponseSettings | PressKey | HangUp | Barrier
+CallerCommand = WireCommand | RespondAtPause | HistoryEdit | ResponseSettings | HangUp | Barrier
 
 # What the engine's own parts tell a conversation.
 

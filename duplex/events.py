@@ -129,7 +129,7 @@ class TimingEvent:
 
 @dataclass(frozen=True, kw_only=True)
 class DtmfEvent:
-    """A caller on the phone pressed a key."""
+    """The caller pressed a key, on a phone or a page."""
 
     digit: str  # 0 to 9, * or #; on a few keypads, A to D
     at_ms: int
@@ -194,6 +194,7 @@ class ToolStarted:
     id: str
     name: str
     arguments: dict[str, Any]
+    type: Literal["tool_started"] = field(default="tool_started", init=False)
 
 
 @dataclass(frozen=True)
@@ -275,8 +276,8 @@ class ReplyCancelled:
     """Any answer in progress is out of date."""
 
 
-WireEvent = Event | SayCancelled | Finished | ToolCall
-ClientEvent = WireEvent | Barrier | ToolStarted | ResponseText | ResponseDone
+WireEvent = Event | SayCancelled | Finished | ToolCall | ToolStarted
+ClientEvent = WireEvent | Barrier | ResponseText | ResponseDone
 DetectorEvent = TurnEvent | TranscriptEvent | UserFrame | ClassifyPause | ClassifyOverlap
 ReplyEvent = UserPaused | ReplyWanted | ReplyCancelled
 QuestionEvent = DtmfEvent | Finished | NoAnswer

@@ -40,8 +40,8 @@ PRINTED |= {"live.md": "Your table is ready.", "scoring.md": "(25,) (25, 8)"}
 
 
 def test_no_python_example_is_left_out():
-    """The agents' are run below, and the phone's with the tests of that route."""
-    agents = {"README.md", "agents.md", "directing.md", "knowledge.md", "phone.md"}
+    """The agents' are run below, and the phone's and the browser's with the tests of those."""
+    agents = {"README.md", "agents.md", "directing.md", "knowledge.md", "phone.md", "browser.md"}
     assert {name for name in PAGES if blocks("python", name)} == {*PRINTED, *agents}
     assert {name for name in PAGES if blocks("yaml", name)} == {"README.md", "testing.md", "deploying.md"}
 

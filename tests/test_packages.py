@@ -58,8 +58,9 @@ def test_the_client_is_small_and_calls_a_server_from_the_engines_package(tmp_pat
         (tmp_path / "t.yaml").write_text("tests: [{name: a, timeout_s: 1, steps: [expect: {hangs_up: true}]}]")
         tested = run(client / "duplex", "test", "t.yaml", "--url", server.url, cwd=tmp_path)
         assert "Expected the agent to hang up" in tested.stdout, tested.stderr
-        with urllib.request.urlopen(f"{server.http}/settings.js") as page:
-            assert page.status == 200
+        for path in ("settings.js", "v1/js/duplex.js", "v1/js/worklet.js"):
+            with urllib.request.urlopen(f"{server.http}/{path}") as page:
+                assert page.status == 200
 
     for command in (["serve"], ["check"]):
         refusal = run(client / "duplex", *command, cwd=tmp_path)

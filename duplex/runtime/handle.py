@@ -14,7 +14,7 @@ from duplex.agent.pipeline import Pipeline
 from duplex.commands import CallerCommand, Command
 from duplex.errors import DuplexError, call_failed
 from duplex.events import AudioEvent, ClientEvent, ErrorEvent, Finished, WarningEvent
-from duplex.frames import SAMPLE_RATE, Pcm
+from duplex.frames import FRAME_MS, SAMPLE_RATE, Pcm
 from duplex.options import SessionOptions, check_update
 from duplex.runtime.call import Arrival
 from duplex.runtime.mailbox import InputFrame, Mailbox, new_call_id
@@ -315,6 +315,11 @@ class CallHandle(Link):
         rate = self.options.input_rate
         for second in np.split(pcm, range(rate, len(pcm), rate)) if len(pcm) > rate else [pcm]:
             await self._put_frames(self._framer.push(second))  # a long recording is never resampled in one go
+
+    @property
+    def input_ms(self) -> int:
+        """How much of the caller's audio it has been sent."""
+        return self._frames * FRAME_MS
 
     async def _put_frames(self, frames: list[Pcm]) -> None:
         inbox = self._mailbox.inbox

@@ -99,7 +99,7 @@ class Recording:
         elif isinstance(event, Event) and not isinstance(event, TextEvent):
             self._items.append(self._line(event))
         elif isinstance(event, ToolStarted):
-            self._items.append({"type": "tool_started", **vars(event)})
+            self._items.append(public_fields(event))
         self._tools_running += isinstance(event, ToolStarted) - isinstance(event, ToolEvent)
 
     def _is_private(self, turn_id: int | None) -> bool:

@@ -13,7 +13,16 @@ from typing import Any
 
 from duplex import commands
 from duplex.commands import AddMessage, AddToolCall, CallerCommand, CreateResponse, Played, ResponseSettings, Update
-from duplex.events import AudioEvent, ClientEvent, ResponseDone, ResponseText, ToolCall, ToolEvent, TurnEvent
+from duplex.events import (
+    AudioEvent,
+    ClientEvent,
+    ResponseDone,
+    ResponseText,
+    ToolCall,
+    ToolEvent,
+    ToolStarted,
+    TurnEvent,
+)
 from duplex.frames import FRAME_MS
 from duplex.options import MAX_TEXT_CHARS, SessionOptions
 from duplex.tools import Tool
@@ -172,6 +181,8 @@ class Rights:
                 self._written.append("")
             case ToolCall():
                 self._calls.append(event)
+            case ToolStarted():
+                return replace(event, arguments={})
             case ToolEvent() if all(call.id != event.id for call in self._calls):
                 return event.redacted()
         return event

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 import numpy as np
 
-from duplex.commands import Play, Update, WireCommand
+from duplex.commands import Play, PressKey, Update, WireCommand
 from duplex.errors import DuplexError
 from duplex.events import AudioEvent, Codes, FrameTrace, WireEvent, public_fields
 from duplex.frames import Pcm
@@ -167,6 +167,8 @@ def decode_command(fields: dict[str, Any]) -> WireCommand:
     command: WireCommand = typed(
         fields, _COMMANDS[name], "invalid_argument" if required <= fields.keys() else "invalid_message"
     )
+    if isinstance(command, PressKey) and not re.fullmatch("[0-9*#A-D]", command.digit):
+        raise DuplexError("invalid_argument", "A key is one of 0 to 9, *, # and A to D.")
     return command
 
 

@@ -24,7 +24,7 @@ from duplex_server.agents import AgentFunction
 from duplex_server.gateway import Gateway
 from duplex_server.metrics import StatusCollector
 from duplex_server.protocols.models import model_list
-from duplex_server.routes import sockets, twilio, webrtc
+from duplex_server.routes import pages, sockets, twilio, webrtc
 from duplex_server.routes.http import refusal_response
 from duplex_server.settings import Settings
 from duplex_server.sharing import SharingMiddleware
@@ -85,7 +85,7 @@ def create_app(gateway: Gateway, lifespan: Any = None) -> Starlette:
 
     async def models(request: Request) -> Response:
         check_key(request, settings)
-        return JSONResponse(model_list(gateway.info, gateway.transcribes))
+        return JSONResponse(model_list(gateway.info, gateway.transcribes, gateway.agent is not None))
 
     async def metrics(request: Request) -> Response:
         check_key(request, settings)
@@ -106,6 +106,7 @@ def create_app(gateway: Gateway, lifespan: Any = None) -> Starlette:
             *(Route(f"/{route.__name__}", route) for route in (health, ready, metrics)),
             Route("/v1/models", models),
             *webrtc.Routes(gateway),
+            *pages.routes(gateway),
             *([Mount("/", PublicFiles(directory=settings.page, html=True))] if settings.page else []),
         ],
         middleware=[Middleware(SharingMiddleware, gateway.shares)],

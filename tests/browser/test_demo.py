@@ -126,7 +126,9 @@ async def test_each_obstacle_gets_a_plain_message(quiet):
             await expect(problem).to_contain_text("needs an API key")
             await page.fill("#key", "a key/+")
             await page.press("#key", "Enter")
-            await expect(problem).to_contain_text("microphone was refused")
+            await expect(page.locator("#transcript .note")).to_contain_text("microphone was refused")
+            await page.click("#call")
+            await eventually(lambda: not server.runtime.worker.calls)
             await page.select_option("#source", "file")
             await page.set_input_files("#file", quiet)
             async with DuplexSession.connect(server.url, api_key="a key/+"):
@@ -145,7 +147,8 @@ async def test_an_insecure_origin_is_explained():
 
 async def test_the_jitter_buffer_grows_until_it_covers_the_jitter_and_flushes():
     script = """async () => {
-        const { JitterBuffer } = await import("./jitter.js");
+        Object.assign(globalThis, { AudioWorkletProcessor: Object, registerProcessor() {} });
+        const { JitterBuffer } = await import("./v1/js/worklet.js");
         const buffer = new JitterBuffer(8000, true), block = new Float32Array(80), underruns = [];
         const frame = new Int16Array(640).fill(9000);
         for (let ms = 0, sent = 0; ms < 20000; ms += 10) {  // every tenth frame is held up for 200 ms

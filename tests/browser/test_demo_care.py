@@ -16,26 +16,20 @@ from tests.agent.test_answering import ONE, TWO
 from tests.agent.test_tools import add, with_chat
 from tests.support.audio import silence
 from tests.support.chat_server import call
-from tests.support.chromium import browsing
-from tests.support.demo import downloaded, start_without_a_microphone, wav
+from tests.support.demo import downloaded, send, start_without_a_microphone, wav
 from tests.support.scripted import ScriptedModel
 from tests.support.server import eventually, serving
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
 COUNTING = " ".join(f"w{number}" for number in range(300))
 
 
-async def send(page, text, field="#message"):
-    await page.fill(field, text)
-    await page.press(field, "Enter")
-
-
-async def test_settings_outlast_a_reload_and_a_preset_erases_nothing(quiet):
+async def test_settings_outlast_a_reload_and_a_preset_erases_nothing(tab, quiet):
     model = ScriptedModel()
     model.info = dataclasses.replace(model.info, adapters=("clinic",))
     chosen = {"voice": "/upload", "mode": "push", "language": "es", "lora": "clinic", "source": "file"}
     with serving(model, page=DEMO) as server:
-        async with browsing() as page:
+        async with tab() as page:
             await page.goto(server.http)
             for preset, words in (("My own", "You are a pirate."), ("Teacher", "You teach maths.")):
                 await page.select_option("#preset", preset)
@@ -52,24 +46,24 @@ async def test_settings_outlast_a_reload_and_a_preset_erases_nothing(quiet):
             await expect(page.locator("#prompt")).to_have_value(re.compile("wise and friendly"))
             await page.select_option("#preset", "My own")
             await page.click("#call")
-            await expect(page.locator("#transcript .note")).to_contain_text("no voice for the language 'es'")
+            await expect(page.locator("#transcript .note")).to_contain_text("no voice for Spanish.")
     (stream,) = model.streams
     assert (stream.persona.prompt, stream.persona.voice) == ("You are a pirate.", quiet.read_bytes())
     assert (stream.options.lora, stream.options.language) == ("clinic", "es")
 
 
-async def test_the_last_call_survives_a_double_click_and_failed_starts(quiet, tmp_path):
+async def test_the_last_call_survives_a_double_click_and_failed_starts(tab, quiet, tmp_path):
     (empty := tmp_path / "empty.wav").touch()
     (text := tmp_path / "notes.wav").write_text("not audio")
     with serving(ScriptedModel(), page=DEMO) as server:
-        async with browsing() as page:
+        async with tab() as page:
             await start_without_a_microphone(page, server.http, quiet)
             await send(page, "Keep this", "#say")
             await expect(page.locator("#transcript span")).to_have_text("Keep this")
             await expect(page.locator("#state")).to_have_text("Listening")
             await page.wait_for_timeout(600)
             await page.dblclick("#call")
-            await expect(page.locator("#state")).to_have_text("Not connected")
+            await expect(page.locator("#state")).to_have_text("You hung up")
 
             async def fails_with(words):
                 await page.click("#call")
@@ -89,9 +83,9 @@ async def test_the_last_call_survives_a_double_click_and_failed_starts(quiet, tm
         assert len(server.runtime.model.streams) == 1
 
 
-async def test_keys_are_told_apart_and_enter_does_not_hang_up(quiet):
+async def test_keys_are_told_apart_and_enter_does_not_hang_up(tab, quiet):
     with serving(ScriptedModel(), page=DEMO, api_keys=("sésame",)) as server:
-        async with browsing() as page:
+        async with tab() as page:
             await page.goto(server.http)
             await page.select_option("#source", "file")
             await page.set_input_files("#file", quiet)
@@ -107,7 +101,7 @@ async def test_keys_are_told_apart_and_enter_does_not_hang_up(quiet):
             await expect(page.locator("#model")).to_have_text("scripted on cpu")
 
 
-async def test_typed_messages_tools_and_stages_are_shown_and_a_failure_is_until_the_next_answer(quiet):
+async def test_typed_messages_tools_and_stages_are_shown_and_a_failure_is_until_the_next_answer(tab, quiet):
     async def agent(incoming):
         async with incoming.answer(tools=[add]) as session:
             async for _ in session:
@@ -115,7 +109,7 @@ async def test_typed_messages_tools_and_stages_are_shown_and_a_failure_is_until_
 
     rules = {"mute": [""], "broken": [DuplexError("answer_failed", "The chat server hung.")], "sum": [call("add", a=1)]}
     with serving(with_chat(rules, agent=agent), page=DEMO) as server:
-        async with browsing() as page:
+        async with tab() as page:
             await start_without_a_microphone(page, server.http, quiet)
             for text, words in (("mute", "was empty. Ask again"), ("broken", "check the chat server")):
                 await send(page, text)
@@ -130,9 +124,9 @@ async def test_typed_messages_tools_and_stages_are_shown_and_a_failure_is_until_
             await expect(page.locator("#problem")).to_be_hidden()
 
 
-async def test_hanging_up_mid_answer_saves_only_the_words_that_were_played(quiet):
+async def test_hanging_up_mid_answer_saves_only_the_words_that_were_played(tab, quiet):
     with serving(ScriptedModel(frames_per_word=1), page=DEMO) as server:
-        async with browsing() as page:
+        async with tab() as page:
             await start_without_a_microphone(page, server.http, quiet, "push")
             await send(page, COUNTING, "#say")
             await expect(page.locator("#transcript")).to_contain_text("w12")
@@ -144,7 +138,7 @@ async def test_hanging_up_mid_answer_saves_only_the_words_that_were_played(quiet
     assert played_words - 1.5 < len(re.findall(r"w\d+", text)) < played_words + 1.1 and "(interrupted)" in text
 
 
-async def test_hanging_up_while_it_thinks_keeps_the_question(tmp_path):
+async def test_hanging_up_while_it_thinks_keeps_the_question_even_for_a_save_straight_after(tab, tmp_path):
     engine, may_answer = with_chat({}), threading.Event()
     hear = engine.backends.hear
 
@@ -154,24 +148,27 @@ async def test_hanging_up_while_it_thinks_keeps_the_question(tmp_path):
 
     engine.backends.hear = slowly
     with serving(engine, page=DEMO) as server:
-        async with browsing() as page:
+        async with tab() as page:
             await start_without_a_microphone(page, server.http, wav(tmp_path / "one.wav", ONE))
             await expect(page.locator("#state")).to_have_text("Thinking…")
             await page.click("#call")
-            await expect(page.locator("#state")).to_have_text("Not connected")
-            may_answer.set()
+            await expect(page.locator("#state")).to_have_text("You hung up")
+            async with page.expect_download() as early:
+                await page.click("#save-text")
+                may_answer.set()
+            assert (await (await early.value).path()).read_text().endswith("You: one\n")
             await expect(page.locator("#transcript span")).to_have_text(["one"])
             await eventually(lambda: not server.runtime.worker.calls, seconds=8)
             assert (await downloaded(page, "#save-text")).read_text().endswith("You: one\n")
 
 
-async def test_an_answer_that_is_cut_at_its_first_sound_leaves_no_bubble_and_say_this_is_said_at_once(quiet):
+async def test_an_answer_that_is_cut_at_its_first_sound_leaves_no_bubble_and_say_this_is_said_at_once(tab, quiet):
     interrupt_at_the_first_word = """() => new MutationObserver((_, observer) => {
         observer.disconnect();
         document.getElementById("interrupt").click();
     }).observe(document.getElementById("transcript"), { childList: true })"""
     with serving(ScriptedModel(), page=DEMO) as server:
-        async with browsing() as page:
+        async with tab() as page:
             await start_without_a_microphone(page, server.http, quiet)
             await expect(page.locator("#state")).to_have_text("Listening")
             await page.evaluate(interrupt_at_the_first_word)
@@ -183,9 +180,9 @@ async def test_an_answer_that_is_cut_at_its_first_sound_leaves_no_bubble_and_say
             await expect(page.locator("#transcript span")).to_have_text([re.compile("^w0"), "Now this"])
 
 
-async def test_push_to_talk_takes_recordings_and_leaves_other_buttons_their_keys(tmp_path):
+async def test_push_to_talk_takes_recordings_and_leaves_other_buttons_their_keys(tab, tmp_path):
     with serving(with_chat({"one": ["First."], "two": ["Second."]}), page=DEMO) as server:
-        async with browsing() as page:
+        async with tab() as page:
             await start_without_a_microphone(page, server.http, wav(tmp_path / "one.wav", silence(0.3), ONE), "push")
             await expect(page.locator("#transcript span")).to_have_text(["one", "First."])
             await expect(page.locator("#state")).to_have_text("Listening")

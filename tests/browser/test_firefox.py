@@ -1,4 +1,4 @@
-"""The demo in Firefox. Playwright drives only its own build, so Selenium drives the one that people have."""
+"""The demo and the client in Firefox. Playwright drives only its own build, so Selenium drives the usual one."""
 
 import contextlib
 import os
@@ -19,6 +19,7 @@ from tests.support.audio import require_program, silence
 from tests.support.demo import wav
 from tests.support.scripted import ScriptedModel
 from tests.support.server import free_port, serving
+from tests.support.website import check_tour, tour, website
 
 pytestmark = pytest.mark.browser
 
@@ -113,6 +114,18 @@ def test_the_microphone_is_heard_and_muting_it_ends_the_turn(speakers, tmp_path)
         page.shows("state", "You are speaking")  # the fake one gives a steady tone
         page["mute"].click()
         page.shows("transcript", "Tuesday")
+
+
+def test_the_manuals_page_calls_an_agent_from_another_site_and_the_client_takes_its_tour(speakers, tmp_path):
+    with website(tmp_path) as site, firefox(site.url, speakers, tmp_path) as page:
+        button, lines = (page.driver.find_element("tag name", tag) for tag in ("button", "pre"))
+        wait = WebDriverWait(page.driver, 30, 0.05).until
+        button.click()
+        wait(lambda _: any(event.type == "turn" and event.kind == "user_started" for event in site.events))
+        button.click()
+        wait(lambda _: "The call is over." in lines.text)
+        page.driver.set_script_timeout(120)
+        check_tour(site, page.driver.execute_script(f"return {tour(site)}"))
 
 
 def test_a_machine_with_no_speakers_is_told_so(tmp_path):

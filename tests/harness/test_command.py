@@ -31,7 +31,7 @@ def test_it_writes_json_and_a_report_and_exits_by_its_verdict(route, tmp_path, c
         status = main(["bench", f"{server.url}{route}?note=hush", *flags, *files])
     results = read_results(tmp_path / "r.json")
     assert status == {"fail": 1, "invalid": 3}[results["verdict"]]
-    assert results["ready_ms"]["samples"] == 2 and "Time to ready at p99 is" in capsys.readouterr().out
+    assert results["ready_ms"]["samples"] == 2 and "Time to ready at worst is" in capsys.readouterr().out
     assert set(json.loads(STORED.read_text())) <= set(results)
     assert "hush" not in (tmp_path / "r.json").read_text() + (tmp_path / "r.html").read_text()
 
@@ -78,10 +78,24 @@ def test_a_pass_shows_its_limits_and_what_it_leaves_open():
         {**judge(old, {}), "same_settings_as_baseline": True, "regressions": ["underruns rose from 1 to 2"] * 2}
     )
     assert "PASS, with 2 regressions and no limit set on delay" in lax
-    assert re.search(r"End of speech to reply( +[\d.]+){4} +none", lax) and "nderruns" not in lax.split("Counts")[0]
+    assert re.search(r"Frame latency( +[\d.]+){4} +none", lax) and "nderruns" not in lax.split("Counts")[0]
     strict = for_terminal(judge(old, {"reply_ms.p95": 1.5, "underruns": 3}))
     assert re.search(r"End of speech to reply .* p95 1.5\n", strict) and re.search(r"Underruns +\d+ +3\n", strict)
-    assert re.search(r"End of speech to reply at p95 is [\d,.]+ ms, over the limit of 1.5 ms", strict)
+    assert re.search(r"End of speech to reply at worst is [\d,.]+ ms, over the limit of 1.5 ms", strict)
+
+
+def test_the_report_marks_the_rows_that_failed_and_gives_no_p99_from_two_replies():
+    run = {**read_results(STORED), "reply_ms": summary([700.0, 900.0]), "missed_replies": 1}
+    run = judge(run, {"reply_ms.p95": 800, "missed_replies": 0, "stop_ms.p50": 5000, "underruns": 99})
+    page = render(run)
+    assert re.findall(r'<tr class="fail"><td class="">(.*?): failed', page) == [
+        "End of speech to reply",
+        "Missed replies",
+    ]
+    assert "<td>900.0</td><td>-</td><td>-</td><td>900.0</td><td>p95 800</td>" in page
+    assert "End of speech to reply at worst is 900 ms, over the limit of 800 ms" in page and "too few samples" in page
+    assert re.search(r"End of speech to reply +900.0 +- +- +900.0", for_terminal(run))
+    assert '<tr class="fail">' not in render(judge(read_results(STORED), {}))
 
 
 @pytest.mark.parametrize(("width", "scheme"), [(700, "light"), (390, "dark")])

@@ -1,6 +1,7 @@
 """Steps on the demo's page."""
 
 import soundfile
+from playwright.async_api import expect
 
 from tests.support.audio import joined
 
@@ -22,3 +23,15 @@ async def start_without_a_microphone(page, url, recording, mode="turn"):
     await page.select_option("#source", "file")
     await page.set_input_files("#file", recording)
     await page.click("#call")
+
+
+async def start_typed(page, url):
+    await page.goto(url)
+    await page.select_option("#source", "typing")
+    await page.click("#call")
+    await expect(page.locator("#message")).to_be_focused()
+
+
+async def send(page, text, field="#message"):
+    await page.fill(field, text)
+    await page.press(field, "Enter")

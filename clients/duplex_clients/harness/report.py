@@ -5,7 +5,17 @@ from collections.abc import Sequence
 from html import escape
 
 from duplex_clients.harness.results import TIMES, Results
-from duplex_clients.harness.text import Table, counts, findings, headline, plainly, times, verdict
+from duplex_clients.harness.text import (
+    Table,
+    counts,
+    failed_rows,
+    findings,
+    headline,
+    is_known,
+    plainly,
+    times,
+    verdict,
+)
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 380, 210, 46, 14, 12, 40
 STYLE = """
@@ -19,6 +29,7 @@ small { opacity: .85; } .wide { overflow-x: auto; } .wide svg { min-width: 720px
 table { width: 100%; margin: 16px 0; border-collapse: collapse; font-variant-numeric: tabular-nums; }
 td, th { padding: 4px 8px; border-bottom: 1px solid var(--line); text-align: right; }
 :is(td, th):first-child { text-align: left; } td.part { padding-left: 20px; }
+tr.fail { background: color-mix(in srgb, var(--bad) 10%, transparent); font-weight: 600; }
 @media (max-width: 480px) { table { font-size: 13px; } td, th { padding: 4px 3px; } td.part { padding-left: 12px; } }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(380px, 100%), 1fr)); column-gap: 32px; }
 svg { width: 100%; } text { fill: currentColor; font-size: 12px; } line { stroke: var(--line); }
@@ -91,27 +102,33 @@ def _timeline(timeline: Results) -> str:
     return f"<h2>The first call</h2><small>{key}</small>{drawing}"
 
 
-def _table(table: Table) -> str:
-    rows = ["".join(f"<th>{cell}</th>" for cell in table[0])]
+def _table(table: Table, failed: set[str]) -> str:
+    rows = [f"<tr>{''.join(f'<th>{cell}</th>' for cell in table[0])}</tr>"]
     for label, *cells in table[1:]:
-        first = f'<td class="{"part" * label.startswith(" ")}">{escape(label)}</td>'
-        rows.append(first + "".join(f"<td>{escape(cell)}</td>" for cell in cells))
-    return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+        first = f'<td class="{"part" * label.startswith(" ")}">{escape(label)}{": failed" * (label in failed)}</td>'
+        rest = "".join(f"<td>{escape(cell)}</td>" for cell in cells)
+        rows.append(f'<tr class="{"fail" * (label in failed)}">{first}{rest}</tr>')
+    return f"<table>{''.join(rows)}</table>"
 
 
 def render(results: Results) -> str:
     charts, outcome, machine = results["charts"], verdict(results), results["machine"]
-    name = TIMES[charts["measure"]]
+    name, failed = TIMES[charts["measure"]], failed_rows(results)
 
     def spread(key: str) -> dict[str, Points]:
-        return {statistic: [(at, each[statistic]) for at, each in charts[key]] for statistic in ("p50", "p99")}
+        high = "p99" if all(is_known(each, "p99") for _, each in charts[key]) else "max"
+        return {statistic: [(at, each[statistic]) for at, each in charts[key]] for statistic in ("p50", high)}
 
     drawn = [_chart(f"{name} over time, ms", "seconds", spread("over_time"))]
     drawn.append(_chart(f"{name} by callers, ms", "callers", spread("by_callers")))
     for key in ("frame_latency_ms", "reply_ms", "stop_ms", "ready_ms"):
-        drawn.append(
-            _chart(f"{TIMES[key]}, ms", "percentile", {"": list(enumerate(charts["percentiles"].get(key, [])))})
-        )
+        points = list(enumerate(charts["percentiles"].get(key, [])))
+        if is_known(results[key], "p99"):
+            drawn.append(_chart(f"{TIMES[key]}, ms", "percentile", {"": points}))
+        else:  # too few for percentiles, so take the point that is nearest to each sample
+            last = results[key]["samples"] - 1
+            ranked = [(rank + 1, points[round(100 * rank / max(last, 1))][1]) for rank in range(last + 1)]
+            drawn.append(_chart(f"{TIMES[key]}, ms", "each sample, from the quickest", {"": ranked}))
     about = f"{results['finished_at']} · playout buffer {results['settings']['playout_ms']:g} ms · "
     about += f"Duplex {results['duplex_version']} on {machine['platform']}, {machine['cores']} cores"
     return f"""<!doctype html>
@@ -119,9 +136,9 @@ def render(results: Results) -> str:
 <title>Latency report</title><style>{STYLE}</style>
 <h1>Latency report: <span class="{"wary" if "," in outcome else outcome}">{outcome}</span></h1>
 <p>{escape(headline(results))}<br><small>{escape(about)}</small></p>
-<ul>{"".join(f'<li class="fail">{escape(plainly(reason))}</li>' for reason in results["reasons"])}
+<ul>{"".join(f'<li class="fail">{escape(plainly(reason, results))}</li>' for reason in results["reasons"])}
 {"".join(f"<li>{escape(line)}</li>" for line in findings(results))}</ul>
-{_table(times(results))}{_table(counts(results))}
+{_table(times(results), failed)}{_table(counts(results), failed)}
 {_timeline(charts["timeline"])}
 <div class="charts">{"".join(drawn)}</div>
 </html>

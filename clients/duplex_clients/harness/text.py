@@ -2,7 +2,7 @@
 
 import re
 
-from duplex_clients.harness.results import COUNTS, MAX_LATENESS_MS, STATISTICS, TIMES, Results
+from duplex_clients.harness.results import COUNTS, MAX_LATENESS_MS, STATISTICS, TIMES, Results, value_at
 from duplex_clients.terminal import aligned, printable
 
 STAGE_NAMES = {
@@ -18,7 +18,13 @@ STAGE_NAMES = {
     "total": "in all",
 }
 
+LEAST_SAMPLES = {"p95": 20, "p99": 100}  # with fewer, that percentile is merely the worst of them
+
 Table = list[list[str]]  # the first row is the header
+
+
+def is_known(figures: object, statistic: str) -> bool:
+    return not isinstance(figures, dict) or figures["samples"] >= LEAST_SAMPLES.get(statistic, 0)
 
 
 def in_words(key: str) -> str:
@@ -31,11 +37,14 @@ def with_unit(key: str, value: float) -> str:
     return f"{value:,.1f}".removesuffix(".0") + " ms" * (key.partition(".")[0] in TIMES)
 
 
-def plainly(line: str) -> str:
+def plainly(line: str, results: Results | None = None) -> str:
     """A saved reason or regression opens with its key, for programs. People get words and units."""
     key, _, rest = line.partition(" ")
-    if key.partition(".")[0] not in (*TIMES, *COUNTS, "failed_calls", "capacity"):
+    name, _, statistic = key.partition(".")
+    if name not in (*TIMES, *COUNTS, "failed_calls", "capacity"):
         return line
+    if results and not is_known(results.get(name), statistic):
+        key = f"{name}.max"
     return f"{in_words(key)} " + re.sub(r"-?\d[\d.e+]*", lambda number: with_unit(key, float(number[0])), rest)
 
 
@@ -60,7 +69,7 @@ def verdict(results: Results) -> str:
 
 def times(results: Results) -> Table:
     def row(label: str, figures: dict[str, float], limit: str) -> list[str]:
-        return [label, *(f"{figures[name]:.1f}" for name in STATISTICS), limit]
+        return [label, *(f"{figures[p]:.1f}" if is_known(figures, p) else "-" for p in STATISTICS), limit]
 
     table = [["Milliseconds", *STATISTICS, "limit"]]
     for key, label in TIMES.items():
@@ -79,7 +88,7 @@ def times(results: Results) -> Table:
 
 
 def counts(results: Results) -> Table:
-    table = [["Counts", "count", "limit"], [f"Failed calls, of {results['calls']}", str(results["failed_calls"]), "0"]]
+    table = [["Counts", "count", "limit"], [_failed_calls(results), str(results["failed_calls"]), "0"]]
     if results["reply_ms"]:
         table.append(["Replies heard", str(results["reply_ms"]["samples"]), ""])
     for key in COUNTS:
@@ -91,8 +100,23 @@ def counts(results: Results) -> Table:
     return table
 
 
+def _failed_calls(results: Results) -> str:
+    return f"Failed calls, of {results['calls']}"
+
+
+def failed_rows(results: Results) -> set[str]:
+    """The labels of the rows that are over their limits."""
+    limits = {**results["limits"], "harness_lateness_ms.p99": MAX_LATENESS_MS}
+    over = {in_words(key.partition(".")[0]) for key, limit in limits.items() if (value_at(results, key) or 0) > limit}
+    return over | ({_failed_calls(results)} if results["failed_calls"] else set())
+
+
 def findings(results: Results) -> list[str]:
     lines = []
+    if any("-" in row for row in times(results)):
+        lines.append(
+            "A dash means too few samples: p95 takes 20, and p99 takes 100. A limit on one applies to the max."
+        )
     if repeat := results.get("determinism"):
         call = "Bit for bit, a seeded" if repeat.get("exact") else "A greedy"
         lines.append(
@@ -108,7 +132,7 @@ def findings(results: Results) -> list[str]:
             if run["sessions"] == results["capacity"] + 1
         ]
     if "regressions" in results:
-        lines += [f"Regression: {plainly(each)}." for each in results["regressions"]] or [
+        lines += [f"Regression: {plainly(each, results)}." for each in results["regressions"]] or [
             "No regressions against the baseline."
         ]
         if not results["same_settings_as_baseline"]:
@@ -119,5 +143,5 @@ def findings(results: Results) -> list[str]:
 def for_terminal(results: Results) -> str:
     word, comma, caveats = verdict(results).partition(",")
     lines = [headline(results), "", *aligned(times(results)), "", *aligned(counts(results)), "", *findings(results)]
-    lines += [word.upper() + comma + caveats, *(f"  {plainly(reason)}" for reason in results["reasons"])]
+    lines += [word.upper() + comma + caveats, *(f"  {plainly(reason, results)}" for reason in results["reasons"])]
     return "\n".join(map(printable, lines))

@@ -146,7 +146,8 @@ class ChatModel:
         prompt = self._prompter.prompt(request, with_decoy=len(self._opener) == 1)
         tokens = self._encode(prompt.text)
         if len(tokens) > MAX_PROMPT_TOKENS:
-            raise DuplexError("answer_failed", f"The prompt is over the embedded model's {MAX_PROMPT_TOKENS} tokens.")
+            message = f"The prompt is too long for the built-in chat model, which reads {MAX_PROMPT_TOKENS} tokens."
+            raise DuplexError("answer_failed", message)
         context = self._closest_context(tokens)
         closer = next((end for tag, end in THOUGHT_TAGS.items() if prompt.text.rstrip().endswith(tag)), "")
         answer = AnswerParser(request, bool(closer), len(tokens), len(context.tokens))

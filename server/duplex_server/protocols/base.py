@@ -40,6 +40,9 @@ class CallView(typing.Protocol):
     setup: Setup
     hanging_up: bool
 
+    @property
+    def input_ms(self) -> int: ...
+
 
 class Timers:
     """Each callback has at most one, so setting it again moves it."""

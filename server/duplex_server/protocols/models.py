@@ -20,8 +20,9 @@ def lora_for(info: ModelInfo, model: str | None) -> str | None:
     return None
 
 
-def model_list(info: ModelInfo, transcribes: bool) -> dict[str, Any]:
+def model_list(info: ModelInfo, transcribes: bool, has_agent: bool) -> dict[str, Any]:
     """The base model comes first. An adapter has `parent`, as in vLLM's list."""
     base = {"id": info.name, "object": "model", "created": 0, "owned_by": "duplex", "voices": info.voices}
-    entry = {**base, "modes": info.modes, "takes_clips": info.takes_clips, "transcribes": transcribes}
+    entry = {**base, "modes": info.modes, "takes_clips": info.takes_clips}
+    entry |= {"transcribes": transcribes, "has_agent": has_agent}
     return {"object": "list", "data": [entry, *({**entry, "id": name, "parent": info.name} for name in info.adapters)]}

@@ -1,11 +1,12 @@
 """/v1/duplex, our own protocol: JSON for commands and events, and binary audio, in the format of `wire`."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from duplex.commands import Request
 from duplex.errors import DuplexError
-from duplex.events import ClientEvent, ErrorEvent, Finished, WireEvent
+from duplex.events import ClientEvent, ErrorEvent, Finished, TurnEvent, WireEvent, public_fields
 from duplex.streaming import wire
 from duplex.streaming.buffers import INBOX_ITEMS
 from duplex_server.gateway import Caller, CallRequest, Gateway
@@ -63,7 +64,11 @@ class NativeProtocol(Protocol):
             if event.id not in self._requests:
                 return
             self._requests.remove(event.id)
-        if isinstance(event, WireEvent):
+        if isinstance(event, TurnEvent) and self.call.options.realtime:
+            # A client cannot place `at_ms` on its own clock, since that also counts silence that the engine made up.
+            ago_ms = self.call.input_ms - event._input_ms
+            self.outgoing.append(json.dumps(public_fields(event) | {"ago_ms": ago_ms}))
+        elif isinstance(event, WireEvent):
             self.outgoing.append(wire.encode_event(event, self._encoding))
 
     def finish(self) -> None:

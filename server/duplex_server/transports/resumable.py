@@ -49,6 +49,7 @@ class ResumableSocket(Transport):
         self._bytes_per_ack = wire.sample_bytes(self._encoding) * call.options.input_rate * wire.ACK_SECONDS
         ready = {name: getattr(info, name) for name in ("precision", "device", "batch_invariant")}
         ready |= {"session_id": call.id, "model": info.name, "mode": call.options.mode}
+        ready |= {"transcribes": call.setup.transcribed}
         if self._token:
             self.gateway.resumable[self._token] = self
         await self._socket.send(wire.message("ready", **ready, token=self._token, worker=self.gateway.name))

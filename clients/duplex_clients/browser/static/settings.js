@@ -1,6 +1,7 @@
 // The form that sets a call up. The browser remembers it between visits, and the key until the tab is closed.
 
-import { CallError } from "./connection.js";
+import { languageName } from "./problems.js";
+import { CallError } from "./v1/js/duplex.js";
 
 const PERSONAS = {
   Assistant: "You are a friendly voice assistant. Answer in one or two short sentences.",
@@ -9,6 +10,7 @@ const PERSONAS = {
   "Small talk": "You enjoy having a good conversation. Talk casually about food and travel.",
   "My own": "",
 };
+const AGENTS_OWN = "The agent's own";
 const MODES = {
   duplex: ["Full duplex", "The model listens while it talks, and decides when to speak.", { mode: "duplex" }],
   turn: ["Take turns", "It answers when you pause. Talk over it to interrupt.", { mode: "turn" }],
@@ -22,8 +24,17 @@ const MOST_CLIP_BYTES = 12 * 2 ** 20;
 const $ = (id) => document.getElementById(id);
 // A browser may be set to refuse storage. The page then works, and forgets.
 const attempt = (action) => { try { return action(); } catch { return null; } };
-const stored = attempt(() => JSON.parse(localStorage.getItem(STORE)));
-const saved = { choices: { ...stored?.choices }, prompts: { ...stored?.prompts } }; // `prompts` has the edited personas
+let saved = { choices: {}, prompts: {} }; // `prompts` has the edited personas
+let model = null;
+
+// Another tab may have written since, so this comes before every change.
+function load() {
+  const stored = attempt(() => JSON.parse(localStorage.getItem(STORE))) ?? saved;
+  saved = { choices: { ...stored.choices }, prompts: { ...stored.prompts } };
+}
+
+// A persona that was chosen for a bare model is not pressed on an agent.
+const savedAs = (id) => (id === "preset" && model?.has_agent ? "agentsPreset" : id);
 
 const files = new Promise((resolve) => {
   const request = indexedDB.open(STORE);
@@ -33,15 +44,23 @@ const files = new Promise((resolve) => {
 
 function offer(id, choices) {
   $(id).replaceChildren(...choices.map((choice) => new Option(...choice)));
-  if (choices.some(([, value]) => value === saved.choices[id])) $(id).value = saved.choices[id];
+  const chosen = saved.choices[savedAs(id)];
+  if (choices.some(([, value]) => value === chosen)) $(id).value = chosen;
 }
 
 function showPersona() {
-  $("prompt").value = saved.prompts[$("preset").value] ?? PERSONAS[$("preset").value];
+  const prompt = saved.prompts[$("preset").value] ?? PERSONAS[$("preset").value] ?? "";
+  if ($("prompt").value !== prompt) $("prompt").value = prompt;
+}
+
+function offerPersonas() {
+  offer("preset", [...(model?.has_agent ? [AGENTS_OWN] : []), ...Object.keys(PERSONAS)].map((name) => [name, name]));
+  showPersona();
 }
 
 function show() {
   const preset = PERSONAS[$("preset").value];
+  $("prompt").hidden = $("preset").value === AGENTS_OWN;
   $("reset").hidden = !preset || $("prompt").value === preset;
   $("clip-field").hidden = $("voice").value !== UPLOAD;
   $("file-field").hidden = $("source").value !== "file";
@@ -51,24 +70,21 @@ function show() {
 }
 
 function changed({ target: { id, value, files: chosen } }) {
-  if (CHOICES.includes(id)) saved.choices[id] = value;
+  load();
+  if (CHOICES.includes(id)) saved.choices[savedAs(id)] = value;
   if (id === "prompt") saved.prompts[$("preset").value] = value;
   if (id === "reset") delete saved.prompts[$("preset").value];
   if (id === "preset" || id === "reset") showPersona();
+  if (id === "reset") $("prompt").focus(); // the button is about to go
   if (chosen) files.then((store) => store().put(chosen[0], id));
   attempt(() => localStorage.setItem(STORE, JSON.stringify(saved)));
   show();
 }
 
-function chosenFile(id, what) {
-  if ($(`${id}-field`).hidden) return null;
-  if (!$(id).files.length) throw new CallError("no_file", `Choose ${what} first.`);
-  return $(id).files[0];
-}
-
 async function chosenVoice() {
-  const clip = chosenFile("clip", "a voice clip");
-  if (!clip) return $("voice").value || null;
+  if ($("voice").value !== UPLOAD) return $("voice").value || null;
+  const [clip] = $("clip").files;
+  if (!clip) throw new CallError("no_file", "Choose a voice clip first.");
   if (!clip.size) throw new CallError("invalid_voice", `${clip.name} is empty.`);
   if (clip.size > MOST_CLIP_BYTES) throw new CallError("invalid_voice", `${clip.name} is over 12 MiB.`);
   const reader = new FileReader();
@@ -79,15 +95,19 @@ async function chosenVoice() {
 }
 
 export const key = () => $("key").value.trim();
-export const chosenRecording = () => chosenFile("file", "a recording");
+export const chosenSource = () => ({ microphone: $("source").value === "microphone", recording: $("source").value === "file" ? $("file").files[0] : null });
 
+// What is left at its default is not sent, so that an agent's own choice overrules nothing.
 export async function chosenOptions() {
-  const named = { language: $("language").value || null, lora: $("lora").value || null };
-  return { ...MODES[$("mode").value][2], ...named, prompt: $("prompt").value, voice: await chosenVoice() };
+  const mode = $("mode").value === model.modes[0] ? {} : MODES[$("mode").value][2];
+  const named = { language: $("language").value || null, lora: $("lora").value || null, transcribe: model.transcribes || null };
+  return { ...mode, ...named, prompt: $("prompt").hidden ? null : $("prompt").value, voice: await chosenVoice() };
 }
 
-// `models` is the server's list: the model, and then its adapters.
-export function offerModels([model, ...adapters]) {
+// It takes the server's list: the model, and then its adapters.
+export function offerModels([base, ...adapters]) {
+  model = base;
+  offerPersonas();
   const upload = model.takes_clips ? [["Upload a clip…", UPLOAD]] : [];
   offer("voice", [["Default", ""], ...model.voices.map((name) => [name, name]), ...upload]);
   offer("mode", [...model.modes, "push"].map((mode) => [MODES[mode][0], mode]));
@@ -95,12 +115,16 @@ export function offerModels([model, ...adapters]) {
   show();
 }
 
-const languageNames = new Intl.DisplayNames("en", { type: "language" });
-offer("preset", Object.keys(PERSONAS).map((name) => [name, name]));
-offer("language", [["Default", ""], ["Detect", "auto"], ...LANGUAGES.map((code) => [languageNames.of(code), code])]);
-offer("source", [["Microphone", "microphone"], ["A recording", "file"]]);
-showPersona();
+load();
+offerPersonas();
+offer("language", [["Default", ""], ["Detect", "auto"], ...LANGUAGES.map((code) => [languageName(code), code])]);
+offer("source", [["Microphone", "microphone"], ["A recording", "file"], ["Typing only", "typing"]]);
 show();
+addEventListener("storage", () => {
+  load();
+  showPersona();
+  show();
+});
 $("setup").oninput = $("setup").onchange = $("reset").onclick = changed;
 $("key").value = attempt(() => sessionStorage.getItem(STORE)) ?? "";
 $("key").oninput = () => attempt(() => sessionStorage.setItem(STORE, key()));

@@ -1,6 +1,7 @@
 // Draws a record's latest seconds as two lanes: each speaker's loudness, inside the turns that the server declared.
 
-import { BLOCK_MS, NAMES } from "./record.js";
+import { NAMES } from "./record.js";
+import { BLOCK_MS } from "./v1/js/audio.js";
 
 const GUTTER = 60, MARGIN = 12, BAR_MS = 80;
 

@@ -3,33 +3,30 @@
 import { NAMES } from "./record.js";
 
 const MOST_ROWS = 500;
-const STAGES = {
-  endpointing: "end of turn", queue: "queue", transcription: "transcription", floor: "earlier speech", app: "app",
-  knowledge: "knowledge", chat: "chat model", tools: "tools", voice: "voice",
-};
 
 export class Transcript {
-  #list; #rows = new WeakMap(); #entries = new WeakMap();
+  #list; #record; #rows = new WeakMap(); #entries = new WeakMap();
 
   constructor(list) {
     this.#list = list;
   }
 
-  clear() {
+  follow(record) {
+    if (this.#record) this.#record.onChange = () => {};
     this.#list.replaceChildren();
+    this.#record = record;
+    record.onChange = (entry) => this.#show(entry);
+    record.entries.forEach(record.onChange);
   }
 
-  // `entry` is one of a record's turns or notes. It has a row for as long as it has words.
-  show(entry) {
+  // An entry has a row for as long as it has words.
+  #show(entry) {
     const list = this.#list, following = list.scrollTop + list.clientHeight > list.scrollHeight - 40;
     if (!entry.text.trim()) return this.#rows.get(entry)?.remove();
-    const [name, words, stages] = this.#row(entry).children;
-    name.textContent = NAMES[entry.role] + (entry.interrupted ? ", interrupted" : "");
+    const [name, words, detail] = this.#row(entry).children;
+    name.textContent = NAMES[entry.role] + (entry.remark ? `, ${entry.remark}` : "");
     words.textContent = entry.text.trim();
-    stages.textContent = Object.entries(entry.stages ?? {})
-      .filter(([, ms]) => ms >= 1)
-      .map(([stage, ms]) => `${STAGES[stage] ?? stage} ${Math.round(ms)} ms`)
-      .join(" · ");
+    detail.textContent = entry.detail ?? "";
     if (following) list.scrollTop = list.scrollHeight;
   }
 

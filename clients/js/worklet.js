@@ -1,11 +1,14 @@
-// Holds the agent's audio just long enough to play it without gaps. The wait grows with each underrun.
+// The audio thread. It plays the agent, and hands the page 20 ms of both sides at a time, already aligned.
+// It imports nothing, since a bundler copies this file as it is.
 
 const LEAST_MS = 40, MOST_MS = 400, GROWTH_MS = 40;
 const SHRINK_PER_S = 2; // milliseconds, while nothing goes wrong
 const EXCESS_MS = 200; // more than this beyond the target is lag, and silence is skipped to repay it
 const MOST_FRAMES = 750;
 const QUIET = 130; // about -48 dBFS
+const toInt16 = (sample) => Math.max(-32768, Math.min(32767, Math.round(sample * 32768)));
 
+// Holds the agent's audio just long enough to play it without gaps. The wait grows with each underrun.
 export class JitterBuffer {
   targetMs = 80;
   underruns = 0;
@@ -17,6 +20,10 @@ export class JitterBuffer {
   constructor(rate, continuous) {
     this.#rate = rate;
     this.continuous = this.expectsMore = continuous;
+  }
+
+  get isEmpty() {
+    return !this.#frames.length;
   }
 
   push(samples, turnId) {
@@ -84,3 +91,43 @@ export class JitterBuffer {
     this.targetMs = Math.min(MOST_MS, this.targetMs + GROWTH_MS);
   }
 }
+
+registerProcessor("call", class extends AudioWorkletProcessor {
+  buffer = new JitterBuffer(sampleRate, false);
+  draining = false;
+
+  constructor() {
+    super();
+    this.startBlock();
+    this.port.onmessage = ({ data }) => {
+      if (data.type === "continuous") this.buffer.continuous = true;
+      if (data.type === "audio") this.buffer.push(data.samples, data.turnId);
+      if (data.type === "turn_ended") this.buffer.turnEnded();
+      if (data.type === "flush") this.port.postMessage({ type: "flushed", turnId: data.turnId, ms: this.buffer.flush(data.turnId) });
+      if (data.type === "drain") [this.draining, this.buffer.expectsMore] = [true, false];
+    };
+  }
+
+  startBlock() {
+    const length = Math.round(sampleRate / 50);
+    Object.assign(this, { user: new Int16Array(length), agent: new Int16Array(length), filled: 0 });
+  }
+
+  sendBlock() {
+    const { user, agent, buffer: { targetMs, underruns, turnId } } = this;
+    const playedMs = this.buffer.playedMs(turnId);
+    this.port.postMessage({ type: "block", user, agent, targetMs, underruns, turnId, playedMs }, [user.buffer, agent.buffer]);
+    if (this.draining && this.buffer.isEmpty) this.port.postMessage({ type: "drained" });
+    this.startBlock();
+  }
+
+  process([[input]], [[output]]) {
+    this.buffer.fill(output);
+    for (let i = 0; i < output.length; i++) {
+      this.user[this.filled] = input ? toInt16(input[i]) : 0;
+      this.agent[this.filled] = toInt16(output[i]);
+      if (++this.filled === this.user.length) this.sendBlock();
+    }
+    return true;
+  }
+});
