@@ -1,7 +1,7 @@
 // One call on /v1/duplex. If the socket drops, it resumes, and sends again whatever the server missed.
 
 import { CallError } from "./errors.js";
-import { PATIENCE_MS, get } from "./http.js";
+import { PATIENCE_MS, ask } from "./http.js";
 
 const READY_MS = 60_000, RESUME_MS = 30_000, RETRY_MS = 300;
 const ACK_MESSAGES = 16;
@@ -73,7 +73,7 @@ export class Connection {
     };
     socket.onclose = async () => { // a browser hides why a socket was refused, so ask
       this.#calm();
-      if (!this.#over) this.#dropped(await get(url, key).then(() => undefined, (refusal) => refusal));
+      if (!this.#over) this.#dropped(await ask(url, key, "POST").then(() => undefined, (refusal) => refusal));
     };
     this.#after(PATIENCE_MS, () => this.#dropped(new CallError("server_silent")));
   }

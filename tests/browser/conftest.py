@@ -16,5 +16,5 @@ def quiet(tmp_path):
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def tab():
     """Opens pages in one Chromium, which refuses the microphone. Its tests must share the module's event loop."""
-    async with launched() as browser:
+    async with launched(flags=["--host-resolver-rules=MAP duplex.test 127.0.0.1"]) as browser:
         yield functools.partial(new_page, browser)

@@ -15,7 +15,7 @@ from tests.support.relay import Relay
 from tests.support.scripted import ScriptedModel
 from tests.support.server import eventually, serving
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
 MARKUP = "<img/src=x/onerror=alert(1)>"
 
 
@@ -53,10 +53,10 @@ async def test_a_turn_and_an_interruption_through_the_microphone(tmp_path, monke
 
 
 @pytest.mark.parametrize("rate", [16_000, 44_100])
-async def test_a_recording_and_an_uploaded_voice_at_any_device_rate(tmp_path, rate):
+async def test_a_recording_and_an_uploaded_voice_at_any_device_rate(tab, tmp_path, rate):
     recording, model = wav(tmp_path / "in.wav", tone(1), silence(0.1)), ScriptedModel()
     with serving(model, page=DEMO) as server:
-        async with browsing() as page:
+        async with tab() as page:
             await page.add_init_script(
                 f"AudioContext = class extends AudioContext {{ constructor() {{ super({{sampleRate: {rate}}}) }} }}"
             )
@@ -73,9 +73,9 @@ async def test_a_recording_and_an_uploaded_voice_at_any_device_rate(tmp_path, ra
     assert np.abs(np.fft.rfft(pcm, axis=0)).argmax(0) * rate / len(pcm) == pytest.approx([330, 225], abs=5)
 
 
-async def test_push_to_talk_say_and_interrupt_by_keyboard_on_a_phone(quiet):
+async def test_push_to_talk_say_and_interrupt_by_keyboard_on_a_phone(tab, quiet):
     with serving(ScriptedModel("word " * 200), page=DEMO) as server:
-        async with browsing(viewport={"width": 360, "height": 740}, color_scheme="dark") as page:
+        async with tab(viewport={"width": 360, "height": 740}, color_scheme="dark") as page:
             await start_without_a_microphone(page, server.http, quiet, "push")
             await expect(page.locator("#state")).to_have_text("Listening")
             await page.keyboard.down("Space")
@@ -89,19 +89,19 @@ async def test_push_to_talk_say_and_interrupt_by_keyboard_on_a_phone(quiet):
             assert await page.evaluate("document.documentElement.scrollWidth") == 360
 
 
-async def test_mute_ends_the_users_turn(tmp_path):
+async def test_mute_ends_the_users_turn(tab, tmp_path):
     with serving(ScriptedModel(), page=DEMO) as server:
-        async with browsing() as page:
+        async with tab() as page:
             await start_without_a_microphone(page, server.http, wav(tmp_path / "long.wav", tone(90)))
             await expect(page.locator("#state")).to_have_text("You are speaking")
             await page.click("#mute")
             await expect(page.locator("#state")).to_have_text("The agent is speaking")
 
 
-async def test_it_resumes_after_a_drop_and_says_when_it_cannot(quiet):
+async def test_it_resumes_after_a_drop_and_says_when_it_cannot(tab, quiet):
     words = " ".join(map(str, range(12)))
     with serving(ScriptedModel(), page=DEMO, resume_s=3) as server:
-        async with Relay(server.port) as relay, browsing() as page:
+        async with Relay(server.port) as relay, tab() as page:
             await start_without_a_microphone(page, f"http://127.0.0.1:{relay.port}", quiet)
             await page.fill("#say", words)
             await page.press("#say", "Enter")
@@ -118,9 +118,9 @@ async def test_it_resumes_after_a_drop_and_says_when_it_cannot(quiet):
             await expect(page.locator("#problem")).to_contain_text("The connection was lost")
 
 
-async def test_each_obstacle_gets_a_plain_message(quiet):
+async def test_each_obstacle_gets_a_plain_message(tab, quiet):
     with serving(ScriptedModel(sessions=1), page=DEMO, api_keys=("a key/+",)) as server:
-        async with browsing() as page:
+        async with tab() as page:
             problem = page.locator("#problem")
             await page.goto(server.http)
             await expect(problem).to_contain_text("needs an API key")
@@ -138,14 +138,17 @@ async def test_each_obstacle_gets_a_plain_message(quiet):
             await expect(page.locator("#state")).to_have_text("Listening")
 
 
-async def test_an_insecure_origin_is_explained():
+async def test_an_insecure_origin_and_one_that_is_not_allowed_are_explained(tab):
     with serving(ScriptedModel(), page=DEMO) as server:
-        async with browsing(flags=["--host-resolver-rules=MAP duplex.test 127.0.0.1"]) as page:
+        async with tab(servers=2) as page:
             await page.goto(f"http://duplex.test:{server.port}")
             await expect(page.locator("#problem")).to_contain_text("https or localhost")
+            await page.goto(url := f"http://other.localhost:{server.port}")
+            await page.click("#call")
+            await expect(page.locator("#problem")).to_contain_text(f"--allow-origin {url}")
 
 
-async def test_the_jitter_buffer_grows_until_it_covers_the_jitter_and_flushes():
+async def test_the_jitter_buffer_grows_until_it_covers_the_jitter_and_flushes(tab):
     script = """async () => {
         Object.assign(globalThis, { AudioWorkletProcessor: Object, registerProcessor() {} });
         const { JitterBuffer } = await import("./v1/js/worklet.js");
@@ -161,7 +164,7 @@ async def test_the_jitter_buffer_grows_until_it_covers_the_jitter_and_flushes():
         return [underruns[500], underruns.at(-1), buffer.targetMs, played, block.at(-1)];
     }"""
     with serving(ScriptedModel(), page=DEMO) as server:
-        async with browsing() as page:
+        async with tab() as page:
             await page.goto(server.http)
             early, in_all, target_ms, played_ms, last_sample = await page.evaluate(script)
     assert 0 < early == in_all and target_ms > 80

@@ -50,7 +50,7 @@ class Desk:
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(with_chat(RULES, agent=Desk()), page=DEMO) as served:
+    with serving(with_chat(RULES, agent=Desk()), page=DEMO, grace_s=0.1) as served:
         yield served
 
 

@@ -36,11 +36,12 @@ def test_the_client_is_served_with_no_key_to_the_sites_that_may_call(server):
 
 def test_a_plain_request_says_why_a_socket_would_be_refused(server, monkeypatch):
     def ask(headers):
-        return httpx.get(f"{server.http}/v1/duplex", headers={"Origin": SITE, **headers})
+        return httpx.post(f"{server.http}/v1/duplex", headers={"Origin": SITE, **headers})
 
     refusal = ask({})
     assert (refusal.json()["code"], refusal.headers["access-control-allow-origin"]) == ("unauthorized", SITE)
     assert ask({"Authorization": f"Bearer {secret(server)}"}).status_code == 204
+    assert ask(KEY | {"Origin": "https://a.test"}).json()["error"]["code"] == "forbidden_origin"
     monkeypatch.setattr(server.server.gateway, "draining", True)
     assert ask(KEY).json()["code"] == "server_stopping"
 

@@ -15,7 +15,7 @@ from duplex_server.routes.http import STATUSES
 OWN_STATUSES = STATUSES | {"refused": 403, "not_found": 404, "missing_dependency": 501}
 
 
-def cors_route(gateway: Gateway, method: str, path: str, handle: Callable[[Request], Awaitable[Response]]) -> Route:
+def post_route(gateway: Gateway, path: str, handle: Callable[[Request], Awaitable[Response]]) -> Route:
     """Starlette's CORS middleware would not do: it opens every route, and lets a refused site's request run."""
 
     async def endpoint(request: Request) -> Response:
@@ -25,19 +25,19 @@ def cors_route(gateway: Gateway, method: str, path: str, handle: Callable[[Reque
             if origin := request.headers.get("origin"):
                 headers["Access-Control-Allow-Origin"] = origin
                 headers["Access-Control-Expose-Headers"] = "Location, Retry-After"
-            response = _preflight(request, method) if request.method == "OPTIONS" else await handle(request)
+            response = _preflight(request) if request.method == "OPTIONS" else await handle(request)
         except DuplexError as error:
             response = refusal(error)
             gateway.count_refusal(error)
         response.headers.update(headers)
         return response
 
-    return Route(path, endpoint, methods=[method, "OPTIONS"])
+    return Route(path, endpoint, methods=["POST", "OPTIONS"])
 
 
-def _preflight(request: Request, method: str) -> Response:
+def _preflight(request: Request) -> Response:
     headers = {
-        "Access-Control-Allow-Methods": method,
+        "Access-Control-Allow-Methods": "POST",
         "Access-Control-Allow-Headers": request.headers.get("access-control-request-headers", ""),
         "Access-Control-Max-Age": "600",
     }

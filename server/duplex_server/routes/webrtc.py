@@ -21,7 +21,7 @@ from duplex_server.protocols.live import protocol as live
 from duplex_server.protocols.live.config import read_config
 from duplex_server.protocols.realtime import protocol as realtime
 from duplex_server.reading import pieces, read_json
-from duplex_server.routes.cors import cors_route, refusal
+from duplex_server.routes.cors import post_route, refusal
 from duplex_server.routes.http import metadata_of, read_body
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Routes:
             live.PATH: self._call_live,
             f"{live.PATH}/{{id}}/hangup": self._hang_up,
         }
-        return (cors_route(self._gateway, "POST", path, handle) for path, handle in handlers.items())
+        return (post_route(self._gateway, path, handle) for path, handle in handlers.items())
 
     def _require_calls(self) -> "Calls":
         if self._calls is None:

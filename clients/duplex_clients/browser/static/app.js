@@ -8,7 +8,7 @@ import * as settings from "./settings.js";
 import { drawTimeline } from "./timeline.js";
 import { Transcript } from "./transcript.js";
 import { Call, CallError } from "./v1/js/duplex.js";
-import { get } from "./v1/js/http.js";
+import { ask } from "./v1/js/http.js";
 
 const STATES = {
   new: "Connecting…", connecting: "Connecting…", microphone: "Allow the microphone…", resuming: "Reconnecting…", listening: "Listening",
@@ -34,7 +34,7 @@ function showProblem(error) {
 
 async function findModels() {
   try {
-    const [{ data }, { device, notice }] = [await get("v1/models", settings.key()), await get("health")];
+    const [{ data }, { device, notice }] = [await ask("v1/models", settings.key()), await ask("health")];
     $("model").textContent = `${data[0].id} on ${device}`;
     Object.assign($("notice"), { textContent: notice ?? "", hidden: !notice });
     if (JSON.stringify(data) !== JSON.stringify(models)) settings.offerModels((models = data));

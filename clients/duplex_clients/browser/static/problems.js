@@ -3,6 +3,7 @@
 const INSTEAD = {
   server_full: "The server is full. Try again in a few seconds.",
   server_stopping: "The server is shutting down. Wait until it is running again, and start a new call.",
+  forbidden_origin: `The server does not take calls from this address. Start it with --allow-origin ${location.origin}`,
   no_response: "The agent did not answer. Ask again. If it stays silent, look at the server's log.",
   text_unsupported: "This model only listens, so it cannot read a message. Speak, or start the server with --llm-url.",
   prompt_ignored: "This model takes no persona, so yours has no effect.",

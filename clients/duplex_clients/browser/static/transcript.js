@@ -9,6 +9,7 @@ export class Transcript {
 
   constructor(list) {
     this.#list = list;
+    new ResizeObserver(() => (list.scrollTop = list.scrollHeight)).observe(list); // a problem takes some of its room
   }
 
   follow(record) {
