@@ -3,7 +3,7 @@
 import { CallError } from "./errors.js";
 import { PATIENCE_MS, ask } from "./http.js";
 
-const READY_MS = 60_000, RESUME_MS = 30_000, RETRY_MS = 300;
+const READY_MS = 180_000, RESUME_MS = 30_000, RETRY_MS = 300;
 const ACK_MESSAGES = 16;
 const WINDOW_MESSAGES = 240;
 
@@ -69,13 +69,18 @@ export class Connection {
     socket.onopen = () => {
       socket.send(JSON.stringify(opening));
       socket.onclose = () => this.#dropped();
-      if (!this.#ready) this.#after(READY_MS, () => this.#dropped(new CallError("start_timeout")));
+      if (!this.#ready) this.#after(PATIENCE_MS, () => this.#slowToStart());
     };
     socket.onclose = async () => { // a browser hides why a socket was refused, so ask
       this.#calm();
       if (!this.#over) this.#dropped(await ask(url, key, "POST").then(() => undefined, (refusal) => refusal));
     };
     this.#after(PATIENCE_MS, () => this.#dropped(new CallError("server_silent")));
+  }
+
+  #slowToStart() {
+    this.#after(READY_MS - PATIENCE_MS, () => this.#dropped(new CallError("start_timeout")));
+    this.#onEvent({ type: "warning", code: "slow_start", message: "The server is slow to get ready. A first call may have to wait for a model to load." });
   }
 
   // Null if the page could not get one in time, which counts as a failure to connect.

@@ -7,7 +7,7 @@ const MESSAGES = {
   no_speakers: "The browser could not start its audio. Connect speakers or headphones, and try again.",
   connection_failed: "The server could not be reached, or does not take calls from this page's address (see --allow-origin).",
   server_silent: "The server is not answering. Check that it is running and not stuck, and try again.",
-  start_timeout: "The server took the call, and was not ready after a minute. It may be loading a model: see its log, and try again.",
+  start_timeout: "The server took the call, and was not ready after three minutes. It may be loading a model: see its log, and try again.",
   server_full: "The server is full. Try again in a few seconds.",
   connection_lost: "The connection was lost, and the call could not be resumed. Start a new one.",
 };

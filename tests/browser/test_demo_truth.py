@@ -213,7 +213,10 @@ async def test_a_server_that_hangs_at_the_start_is_given_up_on(tab, server, desk
         await page.click("#call")
         await reached.wait()
         await shows(page, "#state", "Connecting…")
-        await page.clock.fast_forward(61_000)
+        await page.clock.fast_forward(9000)
+        if stuck == "agent":
+            await expect(page.locator("#problem")).to_contain_text("slow to get ready")
+            await page.clock.fast_forward(173_000)
         await expect(page.locator("#problem")).to_contain_text(advice)
         await shows(page, "#call", "Start call")
 

@@ -42,8 +42,8 @@ def test_a_plain_request_says_why_a_socket_would_be_refused(server, monkeypatch)
     assert (refusal.json()["code"], refusal.headers["access-control-allow-origin"]) == ("unauthorized", SITE)
     assert ask({"Authorization": f"Bearer {secret(server)}"}).status_code == 204
     assert ask(KEY | {"Origin": "https://a.test"}).json()["error"]["code"] == "forbidden_origin"
-    monkeypatch.setattr(server.server.gateway, "draining", True)
-    assert ask(KEY).json()["code"] == "server_stopping"
+    monkeypatch.setattr(server.server.gateway, "connections", 10_000)
+    assert ask(KEY).json()["code"] == "server_full"
 
 
 async def started(server, key):

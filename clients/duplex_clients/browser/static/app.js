@@ -66,6 +66,7 @@ function follow(mine, isTyped) {
   let hasFailed = false;
   mine.on("ready", () => { // until now, the last call was still there to be saved
     shown = view;
+    showProblem(null);
     transcript.follow(record);
     render();
     if (!$("talk").hidden) $("talk").focus(); // so that the space bar talks, and does not press Hang up
@@ -79,6 +80,7 @@ function follow(mine, isTyped) {
   // A warning stays, in its place in the transcript. A failure is shown through its apology, until the agent next speaks.
   function trouble(event) {
     if (UNREMARKABLE.includes(event.code)) return;
+    if (event.code === "slow_start") return showProblem(event);
     isTyped ||= event.code.includes("microphone");
     if (event.type === "warning" && event.code !== "no_response") return record.add("note", explain(event));
     if (event.type === "error" || !hasFailed) showProblem(event); // an error says why there was no response
