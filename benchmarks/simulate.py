@@ -26,6 +26,7 @@ RING_S = 0.25
 SETTLE_S = 15  # after the last caller is taken, until all are spread over their cycles
 TAPE_SHARE = 0.85  # of a `turn` call's frames. The rest are in nobody's turn
 LOUD = np.roll(HUM, 17)
+TABLE_CARDS, TABLE_CALLS = list(CARDS)[:7], [("duplex", math.inf), ("turn", 2)]  # of the table in docs/gpu.md
 
 
 class Host(NamedTuple):
@@ -179,12 +180,23 @@ class Simulation:
         return Result(np.mean(calls), frames, late, self.delays_ms, parked, drops)
 
 
+def draw(path, calls):
+    """`calls` has the average on each card, for each mode and length of call."""
+    from benchmarks import plot  # only this needs matplotlib
+
+    series = {
+        f"{mode} mode, " + ("at a full window" if minutes == math.inf else f"calls of {minutes:g} minutes"): by_card
+        for (mode, minutes), by_card in calls.items()
+    }
+    plot.bars(path, series, "Calls at once", "Calls on one card, 7B model: simulated, not measured")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--cards", nargs="+", choices=CARDS, default=CARDS, metavar="CARD", help=", ".join(CARDS))
-    add("--modes", nargs="+", choices=["duplex", "turn"], default=["duplex", "turn"])
-    add("--minutes", nargs="+", type=float, default=[math.inf], help="a call's average length (default: inf)")
+    add("--cards", nargs="+", choices=CARDS, metavar="CARD", help=", ".join(CARDS))
+    add("--modes", nargs="+", choices=["duplex", "turn"])
+    add("--minutes", nargs="+", type=float, help="a call's average length (default: inf)")
     add("--seconds", type=float, default=60, help="of simulated conversation, for each seed")
     add("--seeds", type=int, default=1)
     add("--calls", type=int, default=math.inf, help="ring only until there are this many")
@@ -192,15 +204,22 @@ def main():
     add("--frontends", type=int, default=Host().front_ends, help="0 for one process")
     add("--cache-bits", type=int, choices=[16, 8, 4])
     add("--weight-bits", type=int, choices=[16, 8, 4])
+    add("--plot", metavar="FILE", help="draw the calls. The default cards and calls are then those of docs/gpu.md")
     given = parser.parse_args()
     settings = {"cache_bits": given.cache_bits, "weight_bits": given.weight_bits, "most": given.calls}
     settings["host"] = Host(*(each / 1e6 for each in given.host_us), given.frontends)
-    for card in given.cards:
-        for mode, minutes in ((mode, minutes) for mode in given.modes for minutes in given.minutes):
+    kinds = [(mode, minutes) for mode in given.modes or ["duplex", "turn"] for minutes in given.minutes or [math.inf]]
+    calls = {kind: {} for kind in (TABLE_CALLS if given.plot and not (given.modes or given.minutes) else kinds)}
+    for card in given.cards or (TABLE_CARDS if given.plot else CARDS):
+        for mode, minutes in calls:
             runs = [Simulation(card, mode, minutes, seed, **settings) for seed in range(given.seeds)]
             first, *rest = (each.fill().talk(given.seconds) for each in runs)
             bits = "{}/{}".format(*runs[0].model.sizes.formats.bits)
-            print(f"{card:16} {bits:5} {mode:6} {minutes:3g} min: {sum(rest, first)}", flush=True)
+            result = sum(rest, first)
+            calls[mode, minutes][card] = round(result.calls)
+            print(f"{card:16} {bits:5} {mode:6} {minutes:3g} min: {result}", flush=True)
+    if given.plot:
+        draw(given.plot, calls)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ ENGINE = {
     "tools": "errors system",
     "options": "errors tools",
     "commands": "errors frames tools options",
-    "events": "frames commands",
+    "events": "frames options commands",
     "text": "",
     "streaming": "system",
     "cache": "",

@@ -355,9 +355,9 @@ class Conversation:
                 machine.interrupt()
             case commands.BeginQuestion() | commands.EndQuestion():
                 machine.asking, self._idle.answer = isinstance(command, commands.BeginQuestion), None
+                self._idle.reset()
             case commands.AwaitAnswer():
                 self._idle.answer = command
-                self._idle.reset()
             case commands.SayAtPause(text):
                 self._deferred.apology |= text is None
                 self._deferred.add_results(text or "")

@@ -153,13 +153,17 @@ class IdleTimer:
         self._since = math.inf
 
     def expired(self, now: float, tools_running: bool) -> bool:
-        """True once for each `idle_ms` of nobody's turn."""
+        """True once for each `idle_ms` of nobody's turn.
+
+        An answer is timed from the latest turn or key. Offline, the silence may all have passed before it is awaited.
+        """
         machine, idle_ms = self._machine, self._idle_ms
-        if not idle_ms or (tools_running and not machine.asking) or machine.state is not State.IDLE:
+        if machine.state is not State.IDLE or (not machine.asking and (tools_running or not idle_ms)):
             self.reset()
             return False
         now = now if machine.options.realtime else machine.now_ms / 1000
-        if expired := now >= self._since + idle_ms / 1000:
+        expired = now >= self._since + (idle_ms or math.inf) / 1000
+        if expired and not machine.asking:
             self.reset()
         self._since = min(self._since, now)
         return expired

@@ -7,14 +7,13 @@ import pytest
 
 from duplex import tool
 from duplex.frames import SAMPLE_RATE
-from tests.agent.test_turn_detector import STORY, engine_with, kinds, no_hub, user_said  # noqa: F401
 from tests.support.audio import joined, silence, speech
 from tests.support.chat_server import RuleChat, call
 from tests.support.conversation import converse, of_type
+from tests.support.planted import STORY, engine_with, kinds, no_hub, user_said  # noqa: F401
 from tests.support.server import eventually
 
 pytestmark = pytest.mark.usefixtures("no_hub")
-LONG = f"{STORY} {STORY}"
 
 
 async def answer(messages):
@@ -82,13 +81,14 @@ async def test_keys_and_ringing_are_not_speech(pitches, on_s, off_s, monkeypatch
 
 @pytest.mark.parametrize("realtime", [True, False])
 async def test_no_tool_runs_on_the_first_half_of_a_turn(realtime):
-    ran, chat = [], RuleChat({"with milk": [call("order", milk=True)], "coffee": [call("order", milk=False)]})
+    ran, chat = [], RuleChat({"coffee": [call("order", milk=False)], "please. with milk": [call("order", milk=True)]})
 
     @tool
     def order(milk: bool):
         ran.append(milk)
 
-    async with engine_with(["A coffee, please.", "With milk, please."], answerer=answer) as engine:
+    halves = ["A coffee, please.", "With milk, please."]  # offline, the turn is not cut at all
+    async with engine_with(halves if realtime else [" ".join(halves)], answerer=answer) as engine:
         engine.backends.chat = chat
         async with engine.session(realtime=realtime, tools=[order]) as session:
             await session.send(joined(speech("A coffee please"), silence(1.04)))
@@ -96,4 +96,4 @@ async def test_no_tool_runs_on_the_first_half_of_a_turn(realtime):
                 await asyncio.wait_for(anext(e async for e in session if getattr(e, "kind", "") == "user_ended"), 20)
             await session.send(joined(speech("With milk"), silence(2)))
             await eventually(lambda: ran)
-    assert ran == [True]
+    assert ran == [True] and len(engine.heard) == 1 + realtime

@@ -13,74 +13,21 @@ from duplex import DuplexError
 from duplex.agent.endpointing import evidence, silence_needed_ms
 from duplex.agent.turn_detector import TurnDetector
 from duplex.agent.user_turn import Listener, UserTurn
-from duplex.backends import turn_model
 from duplex.backends.pool import Backends
 from duplex.backends.smart_turn import RATE, log_mel
 from duplex.backends.stt.base import Transcription
 from duplex.commands import EndingVerdict
 from duplex.events import ClassifyPause, TranscriptEvent, UserFrame
 from duplex.options import EngineOptions
-from duplex.system.process import Health
 from duplex.turns.words import Ending
 from duplex_clients.harness.scenarios import Speech
 from tests.support.audio import joined, silence, speech
 from tests.support.conversation import converse, loaded, of_type, until
-from tests.support.hearing import ToneTranscriber
+from tests.support.planted import STORY, engine_with, kinds, no_hub, user_said  # noqa: F401
 from tests.support.scripted import ScriptedModel
 from tests.support.server import serving
 
-STORY = "one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
-
-
-class PlantedModel:
-    health = Health("turn model", False, False, False, 0)
-
-    def __init__(self, probabilities):
-        self._probabilities = list(probabilities)
-
-    async def call(self, method, pcm):
-        return planted(self._probabilities)
-
-    def close(self):
-        pass
-
-
-def planted(values):
-    value = values.pop(0) if len(values) > 1 else values[0]
-    if isinstance(value, Exception):
-        raise value
-    return value
-
-
-@pytest.fixture(autouse=True)
-def no_hub(monkeypatch):
-    def refuse(repo, name):
-        raise DuplexError("download_failed", "There is no network.")
-
-    monkeypatch.setattr(turn_model, "hub_file", refuse)
-
-
-def engine_with(texts=("",), probabilities=None, **options):
-    texts, heard = list(texts), []
-
-    class Planted(ToneTranscriber):
-        async def words(self, pcm):
-            heard.append(pcm)
-            return planted(texts)
-
-    engine = loaded(ScriptedModel(STORY, modes=("turn", "duplex")), Planted, "silero", **options)
-    engine.backends.transcriber = Planted()
-    engine.backends.turn_model.processes = (PlantedModel(probabilities),) if probabilities else ()
-    engine.heard = heard
-    return engine
-
-
-def kinds(events):
-    return [event.kind for event in of_type(events, "turn")]
-
-
-def user_said(events):
-    return [event.text for event in of_type(events, "transcript") if event.role == "user"]
+pytestmark = pytest.mark.usefixtures("no_hub")
 
 
 async def turns_in_two_phrases(engine, **options):
