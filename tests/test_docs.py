@@ -41,9 +41,9 @@ PRINTED |= {"live.md": "Your table is ready.", "scoring.md": "(25,) (25, 8)"}
 
 def test_no_python_example_is_left_out():
     """The agents' are run below, and the phone's and the browser's with the tests of those."""
-    agents = {"README.md", "agents.md", "directing.md", "knowledge.md", "phone.md", "browser.md"}
+    agents = {"README.md", "agents.md", "tools.md", "directing.md", "knowledge.md", "phone.md", "browser.md"}
     assert {name for name in PAGES if blocks("python", name)} == {*PRINTED, *agents}
-    assert {name for name in PAGES if blocks("yaml", name)} == {"README.md", "testing.md", "deploying.md"}
+    assert {name for name in PAGES if blocks("yaml", name)} == {"README.md", "testing.md", "phone.md", "deploying.md"}
 
 
 @pytest.mark.parametrize(
@@ -97,15 +97,16 @@ async def test_the_recipes_for_directing_a_call(agent, script, monkeypatch):
 @pytest.fixture
 def guide():
     """The names that the guide to agents defines, on a scripted model, and the one example that is a whole program."""
-    clinic, alone, mounted, caller, menu, payments = blocks("python", "README.md", "agents.md")
-    engine, names = with_chat({"book": [call("book", day="Friday", patient="Anna")]}), {}
+    clinic, menu, alone, mounted, caller, payments, shop = blocks("python", "README.md", "agents.md", "tools.md")
+    rules = {"book": [call("book", day="Friday", patient="Anna")]}
+    engine, names = with_chat(rules | {str(n): [call("find_order", number=n)] for n in (1042, 7)}), {}
 
     def scripted_engine(model, **options):
         engine_options(options)
         return engine
 
     with mock.patch("duplex.Engine", scripted_engine):
-        exec(clinic + alone + mounted + menu + payments, names)
+        exec(clinic + alone + mounted + menu + payments + shop, names)
     return SimpleNamespace(**names, caller=caller)
 
 
@@ -131,6 +132,14 @@ def test_the_readmes_agent_passes_the_manuals_tests(tmp_path):
     assert result.stdout.count("book Booked for Anna") == 2 and "2 passed" in result.stdout, (
         result.stdout + result.stderr
     )
+
+
+@pytest.mark.models
+def test_the_switchboard_passes_its_test_on_a_stand_in_line(tmp_path):
+    (tmp_path / "switchboard.py").write_text(*blocks("python", "phone.md"))
+    (tmp_path / "switchboard.yaml").write_text(*blocks("yaml", "phone.md"))
+    result = duplex("test", tmp_path / "switchboard.yaml", "--model=cascade")
+    assert "1 passed" in result.stdout, result.stdout + result.stderr
 
 
 @pytest.mark.models
@@ -168,6 +177,15 @@ async def test_the_guides_payment_takes_keys_in_private(guide):
             await phone.press("4111#")
             assert [verb.tag for verb in await phone.next_verbs()] == ["Hangup"]
     assert len(phone.heard) > 15 * 640 and not guide.engine.chat.requests
+
+
+async def test_the_guides_shop_finds_an_order_or_tells_the_model_why_not(guide):
+    with running_app(guide.engine.asgi(agent=guide.shop)) as port:
+        async with DuplexSession.connect(f"ws://127.0.0.1:{port}", realtime=False) as session:
+            for number, told in ((1042, "It will arrive on Friday."), (7, "There is no such order.")):
+                await session.send_text(f"Where is order {number}?")
+                said = (await session.reply()).text
+                assert said.startswith("Let me look.") and told in said
 
 
 async def test_the_guides_menu_needs_no_chat_model(guide):
