@@ -45,8 +45,11 @@ def amount_at(tokens: Tokens, currencies: Container[str], decimal_mark: str) -> 
     if is_code or (currency and currency not in currencies):
         return None
     sign = found["sign"] or found["inner_sign"]
-    if suffix in tuple(MINUS) and len(parts[1]) == 2 and not re.search("[0-9]", following):  # as on a bank statement
-        sign, suffix = "-", ""
+    if not suffix and following.endswith(tuple(MINUS)) and following[:-1] in currencies:
+        suffix, following, length = following, tokens.next_to(length), length + 1
+    trails = suffix.endswith(tuple(MINUS)) and (suffix[:-1] in currencies or (len(suffix), len(parts[1])) == (1, 2))
+    if trails and not re.search("[0-9]", following):  # as on a bank statement: "$7.25-", "7.25 USD-"
+        sign, suffix = "-", suffix[:-1]
     return Amount(length, "-" if sign in tuple(MINUS) else sign, currency, *parts, suffix, following)
 
 

@@ -39,6 +39,7 @@ ENGLISH = {
     # Signs
     **dict.fromkeys(("$-7.25", "–$7.25", "−$7.25", "$ -7.25", "$7.25-", "-7,25 $", "**$‑7.25**"), OVERDRAWN),
     "It is - $7.25. Tea - $2": f"It is {OVERDRAWN}. Tea— two dollars",
+    "7.25 USD-, 7€-": "minus seven US dollars and twenty-five cents, minus seven euros",
     "USD -7, -EUR 7, $-.50": "minus seven US dollars, minus seven euros, minus fifty cents",
     "$-5 million, -$5-$9": "minus five million dollars, minus five dollars to nine dollars",
     "x=-5, -1/2, -5--2, -2,5": "x equals minus five, minus one half, minus five to minus two, minus two point five",
@@ -157,6 +158,7 @@ NUMBERS = {
     ("de", "vom 3. bis 5. Mai in der 2. Etage"): "vom dritten bis fünften Mai in der zweiten Etage",
     ("de", "am 03.04.2027 um 9:30 Uhr, am 3.10."): "am dritten April 2027 um neun Uhr 30, am dritten zehnten.",
     ("de", "Es sind 3. Drücken Sie die 1. Danke"): None,
+    ("de", "7,25 EUR-"): "minus sieben Euro fünfundzwanzig",
     ("de", "1 €, €-7.25, 49,- Euro"): "ein Euro, minus sieben Euro fünfundzwanzig, neunundvierzig Euro",
     ("de", "2,5 Mio. Euro, –5 °C"): "2,5 Millionen Euro, minus 5 °C",
     ("de", "Der Code ist 4821, DE44 5001 31"): "Der Code ist 4 8 2 1, D E 4 4, 5 0 0 1, 3 1",
