@@ -240,10 +240,10 @@ class TurnMachine:
 
     def take_whole_turn(self, onset_ms: int) -> None:
         """Speech that is over has proved to be the user's."""
-        if self.state in (State.IDLE, State.AGENT):
+        if (before := self.state) in (State.IDLE, State.AGENT):
             self.voice.onset_ms, self.voice.end_ms, self.voice.length_ms = onset_ms, self.now_ms, ONSET_MS
             self._fire(Trigger.SPEECH, "speech")
-            if self.state is State.OVERLAP:
+            if before is State.AGENT:
                 self._give_way()
             self._end_user_turn("silence", answer=True)
 

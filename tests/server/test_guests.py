@@ -92,7 +92,7 @@ async def ask(client, text, **response):
 
 
 def every_command():
-    samples = {"str": FORGED, "float": 1, "str | int": 1}
+    samples = {"str": FORGED, "float": 1, "str | int": 1, "bytes": bytes(2)}
     for kind in (*typing.get_args(commands.CallerCommand), commands.CommitOnly, commands.CancelResponse):
         required = [each for each in dataclasses.fields(kind) if each.default is dataclasses.MISSING]
         if kind not in (Update, ResponseSettings):
