@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks import plot
 from benchmarks.endpointing import read_turns
 from duplex.agent.endpointing import EVEN_ODDS_MS, WEIGHTS, evidence, silence_needed_ms
 from duplex.backends.smart_turn import SmartTurn
@@ -82,6 +83,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("turn_model", type=Path, help="Smart Turn's ONNX file")
     parser.add_argument("folders", type=Path, nargs="+")
+    parser.add_argument("--plot", metavar="FILE", help="draw the curves")
     arguments = parser.parse_args()
     parts = SileroDetector(), load(WHISPER), SmartTurn(arguments.turn_model)
     turns = [turn for folder in arguments.folders for turn in read_turns(folder)]
@@ -98,10 +100,16 @@ def main():
         )
 
     print(f"Of {len(turns)} turns by {len(speakers)} speakers: the turns that are cut, and the mean delay in ms")
-    print("Silence:", *(score(turns, lambda *_, ms=ms: ms) for ms in range(SHORTEST_MS, 1761, 160)))
-    for label, field in (("Sound and words", "found"), ("Words", "without_sound")):
-        print(f"{label}:", *(score(turns, fitted(field, ms)) for ms in range(600, 1801, 200)))
-        print("  At the default:", score(turns, fitted(field, EVEN_ODDS_MS)))
+    curves = {"Silence alone": [score(turns, lambda *_, ms=ms: ms) for ms in range(SHORTEST_MS, 1761, 160)]}
+    for label, field in (("Words", "without_sound"), ("Words and the turn model", "found")):
+        curves[label] = [score(turns, fitted(field, ms)) for ms in range(600, 1701, 100)]
+        print(f"{label}, at the default:", score(turns, fitted(field, EVEN_ODDS_MS)))
+    for label, points in curves.items():
+        print(f"{label}:", *points)
+    if arguments.plot:
+        series = {label: [(ms, cuts) for cuts, ms in points] for label, points in curves.items()}
+        axes = "Mean delay after the caller has finished, ms", f"Turns that are cut short, of {len(turns)}"
+        plot.lines(arguments.plot, series, *axes, "Ending turns: nearer the corner is better")
 
 
 if __name__ == "__main__":
