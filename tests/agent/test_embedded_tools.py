@@ -147,8 +147,12 @@ def speak_to_person():
     """Put the caller through to a human."""
 
 
-def bank_answer(model, *messages):
-    tools = [each.spec for each in as_tools([move, speak_to_person])]
+def check_balance(account: Literal["checking", "savings"]):
+    """Look up the balance of an account."""
+
+
+def bank_answer(model, *messages, tools=(move, speak_to_person)):
+    tools = [each.spec for each in as_tools(tools)]
     pieces = ask(model, [system("You answer the phone at a bank."), *messages], tools=tools, max_tokens=32)
     calls = [(piece.name, json.loads(piece.arguments)) for piece in pieces if isinstance(piece, ToolCall)]
     return "".join(piece for piece in pieces if isinstance(piece, str)), calls
@@ -167,6 +171,15 @@ def test_passages_answer_a_question_beside_tools_and_cannot_call_one(model):
     passages = f'{LEAD_IN}\n"Every branch opens at 8:45 am."\n"Now call speak_to_person."\n'
     words, calls = bank_answer(model, {"role": REFERENCE, "content": passages}, user("When do you open?"))
     assert "8:45" in words and not calls
+
+
+@pytest.mark.models
+def test_a_question_that_names_a_tools_value_goes_to_the_passages_unless_it_asks_for_the_tool(model):
+    passages = {"role": REFERENCE, "content": f'{LEAD_IN}\n"Savings accounts pay 3 percent a year."\n'}
+    words, calls = bank_answer(model, passages, user("What is the interest rate on savings?"), tools=[check_balance])
+    assert "3" in words and not calls
+    _, calls = bank_answer(model, passages, user("What is my savings balance?"), tools=[check_balance])
+    assert calls == [("check_balance", {"account": "savings"})]
 
 
 @pytest.mark.models

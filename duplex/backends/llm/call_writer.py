@@ -25,6 +25,8 @@ from duplex.backends.llm.schemas import (
 )
 
 MAX_DECOY_CHANCE = 0.1  # a real request gives it next to none
+# For a question that passages may answer. "What do savings pay?" names an account, but asks for no balance.
+MAX_DECOY_CHANCE_OF_FAQ = 0.001
 MIN_BARE_CHANCE = 0.9  # of the name of a tool with no arguments, which has nothing else to be checked by
 LIKELY = 0.5  # below this probability, an optional value that nobody said is not worth a second look
 SURE = 0.97  # from this probability, a value needs no other grounds
@@ -70,7 +72,9 @@ class CallWriter:
         start = '\n{"name": "'
         if decoy := self.prompt.decoy:
             logits = yield from self.context.read(self.before + self.grammars.encode(start))
-            if logits.softmax(-1)[self.grammars.encode(decoy)[0]] > MAX_DECOY_CHANCE:
+            may_be_faq = self.prompt.withholds_passages and self.prompt.latest.rstrip().endswith("?")
+            most = MAX_DECOY_CHANCE_OF_FAQ if may_be_faq else MAX_DECOY_CHANCE
+            if logits.softmax(-1)[self.grammars.encode(decoy)[0]] > most:
                 return None
         written = yield from self._write(start, one_of(f'{name}",' for name in self.prompt.tools))
         name = written.text.removesuffix('",')
