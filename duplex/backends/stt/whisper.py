@@ -24,7 +24,7 @@ DESCRIBES_SOUND = re.compile(r"[\[(*]|âĻ")
 # The call's language starts this far ahead of the others, in log probability. Its lead shrinks as the speech goes on.
 HEAD_START, HEAD_START_S = 5.0, 1.2
 BEAMS, RIVAL = 3, 2.5  # a beam is dropped once its log probability is this far behind the best
-NOISE = 0.65  # of `no_speech`. A kitchen scores from 0.73, and one real word up to 0.6
+NOISE = 0.7  # of `no_speech`. A kitchen scores from 0.73, and one real word up to 0.66
 
 
 class Beam(NamedTuple):
