@@ -6,10 +6,13 @@ import pytest
 
 from duplex_clients.cli.bench import LIMITS
 from duplex_clients.harness.capacity import find_capacity
+from duplex_clients.harness.dialects import turn_event
 from duplex_clients.harness.load import Load, run_load
+from duplex_clients.harness.measures import play
 from duplex_clients.harness.report import render
 from duplex_clients.harness.results import collect, judge
 from duplex_clients.harness.scenarios import Speech
+from duplex_clients.harness.trace import Output, Trace
 from tests.harness.planted import Planted, VirtualLoop
 
 pytestmark = pytest.mark.slow
@@ -151,6 +154,12 @@ def test_a_reply_that_comes_after_the_runs_end_is_timed():
     results = measured(Planted(quiet_frames=80), scenario="turns", duration_s=4)
     assert_near(results["reply_ms"], REST_OF_FRAME_MS + 80 * 80 + 30 + 80)
     assert {stage: each["p50"] for stage, each in results["reply_stages_ms"].items()} == {"chat": 300, "voice": 40}
+
+
+def test_a_quick_answer_to_an_interruption_is_not_taken_for_the_speech_that_it_stopped():
+    trace = Trace(0, sent=[0, 9], outputs=[Output(1, 4, (0, 4), turn_id=1), Output(2.25, 3, (0, 3), turn_id=3)])
+    trace.add_boundary(2, turn_event("interrupted", 1, 0))
+    assert play(trace, buffer_s=0) == ([(1, 2), (2.25, 5.25)], 0)
 
 
 def test_a_refused_call_is_a_failure_and_its_message_stays_text():

@@ -46,7 +46,7 @@ def play(trace: Trace, buffer_s: float) -> tuple[list[Interval], int]:
     """When the agent is heard through a playout buffer, and how often that runs dry."""
     cuts = {each.event.turn_id: each.arrived for each in trace.boundaries if each.event.kind == "interrupted"}
     sounds: list[Interval] = []
-    playhead, turn_id, underruns = -math.inf, None, 0
+    playhead, turn_id, sounded_turn_id, underruns = -math.inf, None, None, 0
     for output in trace.outputs:
         if not trace.sent or (output.turn_id is None and output.arrived < trace.sent[0]):
             continue  # a server's opening frame needs no input, and says nothing about its pace
@@ -59,10 +59,12 @@ def play(trace: Trace, buffer_s: float) -> tuple[list[Interval], int]:
         if output.sound:
             cut = math.inf if turn_id is None else cuts.get(turn_id, math.inf)
             start, end = playhead + output.sound[0], min(cut, playhead + output.sound[1])
-            if sounds and start < end and start - sounds[-1][1] < SILENCE_S:
-                sounds[-1] = sounds[-1][0], end
-            elif start < end:
-                sounds.append((start, end))
+            if start < end:
+                # A quick answer to an interruption is no part of the speech that it stopped.
+                follows_cut = sounded_turn_id in cuts and sounded_turn_id != turn_id
+                goes_on = sounds and not follows_cut and start - sounds[-1][1] < SILENCE_S
+                sounds.append((sounds.pop()[0] if goes_on else start, end))
+                sounded_turn_id = turn_id
         playhead += output.seconds
     return sounds, underruns
 
