@@ -57,7 +57,7 @@ def collect(load: Load, traces: list[Trace]) -> Results:
     scenario, dialect = SCENARIOS[load.scenario], dialect_for(load.url)
     felt = [measure(trace, load.playout_ms, scenario, dialect.has_turn_events) for trace in traces]
     samples = {key: [value for each in felt for value in each.samples[key]] for key in MEASURES}
-    found = [faults(trace, scenario) for trace in traces]
+    found = [faults(trace, scenario, dialect.has_turn_events) for trace in traces]
     address = urlsplit(endpoint(load.url, dialect.path))
     settings = {name: getattr(load, name) for name in ("scenario", "sessions", "duration_s", "playout_ms", "seed")}
     return {

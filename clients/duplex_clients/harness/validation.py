@@ -21,10 +21,11 @@ PROBE_WAIT_S = 300.0
 LOADED_S = 1.0  # a quick model can finish a probe between two of the others' frames, so it is repeated for this long
 
 
-def faults(trace: Trace, scenario: Scenario) -> set[str]:
+def faults(trace: Trace, scenario: Scenario, has_turn_events: bool) -> set[str]:
     if trace.failure:
         return {trace.failure}
-    return {*_frame_faults(trace, scenario), *_boundary_faults(trace), *_speech_faults(trace, scenario)}
+    of_speech = _speech_faults(trace, scenario) if has_turn_events else ()
+    return {*_frame_faults(trace, scenario), *_boundary_faults(trace), *of_speech}
 
 
 def _frame_faults(trace: Trace, scenario: Scenario) -> Iterator[str]:
