@@ -125,7 +125,8 @@ class Realtime(Dialect):
         self._ends = 0.0  # when that audio will have been played
 
     def opening(self) -> list[str]:
-        session: dict[str, Any] = {"type": "realtime", "audio": {"input": {"turn_detection": {"type": "server_vad"}}}}
+        detection = "semantic_vad" if self.options.get("endpointing") == "semantic" else "server_vad"
+        session: dict[str, Any] = {"type": "realtime", "audio": {"input": {"turn_detection": {"type": detection}}}}
         if "prompt" in self.options:
             session["instructions"] = self.options["prompt"]
         if "voice" in self.options:

@@ -82,9 +82,11 @@ async def run_load(load: Load, progress: Callable[[list[Trace]], None] = lambda 
 class Call:
     def __init__(self, load: Load, scenario: Scenario, trace: Trace, rng: random.Random) -> None:
         self._load, self._scenario, self._trace, self._rng = load, scenario, trace, rng
-        defaults = {"mode": "turn"} if scenario.takes_turns else {}
-        barge_in = {"barge_in": True} if scenario.takes_turns else {}
-        self._dialect: Dialect = dialect_for(load.url)(trace, {**defaults, **barge_in, **load.options})
+        defaults: dict[str, Any] = {"mode": "turn", "barge_in": True} if scenario.takes_turns else {}
+        dialect = dialect_for(load.url)
+        if scenario.hesitates and dialect is Realtime:  # the one protocol in which a caller must ask for this
+            defaults["endpointing"] = "semantic"
+        self._dialect: Dialect = dialect(trace, defaults | load.options)
         self._clock = _clock()
 
     async def run(self, seconds: float) -> None:

@@ -130,6 +130,7 @@ class Actor:
 class Scenario:
     script: Callable[[Actor], Frames]
     takes_turns: bool = False
+    hesitates: bool = False  # for longer than a rule of silence allows
     duration_s: float = 30
     jitter_s: float = 0  # each packet is held up by as much as this
     stall_s: float = 0  # and every 5 s, all of them for this long
@@ -144,7 +145,7 @@ SCENARIOS = {
     "steady": Scenario(Actor.steady),
     "turns": Scenario(Actor.turns, takes_turns=True),
     "pause": Scenario(Actor.pause, takes_turns=True),
-    "long-pause": Scenario(Actor.long_pause, takes_turns=True),
+    "long-pause": Scenario(Actor.long_pause, takes_turns=True, hesitates=True),
     "barge-in": Scenario(Actor.barge_in, takes_turns=True),
     "objection": Scenario(Actor.objection, takes_turns=True),
     "backchannel": Scenario(Actor.backchannel, takes_turns=True),
