@@ -10,15 +10,15 @@ from duplex.turns.words import Ending, asks_for_dictation
 
 # What each piece of evidence adds to the log odds that more is coming. `python -m training.endpointing` fits them.
 WEIGHTS = {
-    "base": -0.63,
-    "sound": 0.27,
-    "question": -0.49,
-    "unfinished": 0.76,
-    "doubtful": 0.57,
-    "opener": 1.26,
-    "closer": -1.13,
-    "dictation_asked": 1.39,
-    "earlier_pause": 0.22,
+    "base": -0.41,
+    "sound": 0.29,
+    "question": -1.05,
+    "unfinished": 0.59,
+    "doubtful": 0.63,
+    "opener": 1.11,
+    "closer": -1.55,
+    "dictation_asked": 1.33,
+    "earlier_pause": 0.16,
 }
 USUALLY_FINISHED = 0.7  # for a call with no turn model
 SUREST = 0.99  # the turn model is wrong more often than its extremes say

@@ -64,7 +64,7 @@ async def test_a_long_pause_by_the_words_the_sound_both_or_neither(text, probabi
 
 @pytest.mark.parametrize(("greeting", "turns"), [("Shall I?", 2), ("Hello there.", 1)])
 async def test_okay_is_a_whole_turn_only_as_an_answer(greeting, turns):
-    pcm = joined(silence(2), speech("Okay"), silence(0.9), speech("another day"), silence(2.4))
+    pcm = joined(silence(2), speech("Okay"), silence(1.04), speech("another day"), silence(2.4))
     async with engine_with(["Okay."]) as engine:
         session = engine.session(realtime=False, auto_respond=False, transcribe=True, greeting=greeting)
         assert kinds(await converse(session, pcm)).count("user_ended") == turns
