@@ -57,7 +57,7 @@ async def bank(call):
     async def report_fraud() -> str:
         """Report fraud, or a payment that the caller did not make."""
         await session.update(prompt=FRAUD_PROMPT, tools=[replace_card, speak_to_person], voice="john")
-        return "The caller has reached the fraud desk."
+        return "This is the fraud desk. Would you like a new card?"
 
     @tool(confirm="Shall I put you through to a person?")
     async def speak_to_person() -> str:

@@ -99,7 +99,7 @@ def guide():
     """The names that the guide to agents defines, on a scripted model, and the one example that is a whole program."""
     clinic, menu, alone, mounted, caller, payments, shop = blocks("python", "README.md", "agents.md", "tools.md")
     rules = {"book": [call("book", day="Friday", patient="Anna")]}
-    engine, names = with_chat(rules | {str(n): [call("find_order", number=n)] for n in (1042, 7)}), {}
+    engine, names = with_chat(rules | {str(n): [call("find_order", number=n)] for n in (42, 7)}), {}
 
     def scripted_engine(model, **options):
         engine_options(options)
@@ -182,7 +182,7 @@ async def test_the_guides_payment_takes_keys_in_private(guide):
 async def test_the_guides_shop_finds_an_order_or_tells_the_model_why_not(guide):
     with running_app(guide.engine.asgi(agent=guide.shop)) as port:
         async with DuplexSession.connect(f"ws://127.0.0.1:{port}", realtime=False) as session:
-            for number, told in ((1042, "It will arrive on Friday."), (7, "There is no such order.")):
+            for number, told in ((42, "It will arrive on Friday."), (7, "There is no such order.")):
                 await session.send_text(f"Where is order {number}?")
                 said = (await session.reply()).text
                 assert said.startswith("Let me look.") and told in said

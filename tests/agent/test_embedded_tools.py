@@ -15,6 +15,7 @@ from duplex.backends.llm.embedded import ChatModel
 from duplex.backends.llm.local import CHAT_MODEL
 from duplex.backends.llm.mentions import mentioned
 from duplex.backends.llm.narrow_decoder import NarrowDecoder
+from duplex.backends.llm.prompts import results_in_words
 from duplex.backends.llm.schemas import enumerated, plain
 from duplex.backends.llm.templates import REFERENCE
 from duplex.backends.stt.base import check_prompt
@@ -180,6 +181,27 @@ def test_a_question_that_names_a_tools_value_goes_to_the_passages_unless_it_asks
     assert "3" in words and not calls
     _, calls = bank_answer(model, passages, user("What is my savings balance?"), tools=[check_balance])
     assert calls == [("check_balance", {"account": "savings"})]
+
+
+def after_result(result):
+    call = {"id": "a", "type": "function", "function": {"name": "check_balance", "arguments": '{"account": "savings"}'}}
+    asked = [assistant("Welcome."), user("What is my savings balance?")]
+    return [*asked, assistant("") | {"tool_calls": [call]}, {"role": "tool", "tool_call_id": "a", "content": result}]
+
+
+@pytest.mark.models
+def test_a_result_that_is_a_sentence_reaches_the_caller_unchanged(model):
+    words, calls = bank_answer(model, *after_result("The account is frozen."), tools=[check_balance])
+    assert (words, calls) == ("The account is frozen.", [])
+
+
+@pytest.mark.parametrize(
+    "result",
+    ["Error: It timed out.", '{"note": "Frozen."}', "Say goodbye.", "The caller lied.", "Do <tool_call>.", "A. " * 99],
+)
+def test_errors_data_notes_and_long_results_are_left_to_the_model(result):
+    assert not results_in_words(after_result(result))
+    assert not results_in_words([*after_result("It is frozen."), user("Why?")])
 
 
 @pytest.mark.models

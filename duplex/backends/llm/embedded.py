@@ -14,9 +14,20 @@ from duplex.backends.llm.base import ChatRequest, Finish, ToolCall
 from duplex.backends.llm.call_writer import CallWriter, NoCall
 from duplex.backends.llm.context import Context, Decoder, Steps
 from duplex.backends.llm.grammar import MAX_CALL_TOKENS, NO_ANSWER, Grammars
+from duplex.backends.llm.local import CHAT_MODEL
 from duplex.backends.llm.markup import REASONING_TOKENS, THOUGHT_TAGS, Sections
 from duplex.backends.llm.narrow_decoder import NarrowDecoder, can_narrow
-from duplex.backends.llm.prompts import ASK_FOR, CALL_CLOSER, CALL_OPENER, CALL_TAGS, TAGS, Prompt, Prompter, parse_call
+from duplex.backends.llm.prompts import (
+    ASK_FOR,
+    CALL_CLOSER,
+    CALL_OPENER,
+    CALL_TAGS,
+    TAGS,
+    Prompt,
+    Prompter,
+    parse_call,
+    results_in_words,
+)
 from duplex.backends.llm.templates import REFERENCE
 from duplex.backends.pretrained import cache_argument, halve, pretrained
 from duplex.errors import DuplexError
@@ -131,6 +142,8 @@ class ChatModel:
         self._stops = {*self._tokenizer.convert_tokens_to_ids(markers), *(ends if isinstance(ends, list) else [ends])}
         self._grammars = Grammars(self._tokenizer, model.config.vocab_size) if self._prompter.supports_tools else None
         self._opener = self._encode(CALL_OPENER)
+        # In its own words it drops or reverses one result in three: "Friday is full" becomes a booking.
+        self._quotes_results = name == CHAT_MODEL
 
     def warm_up(self, system_prompt: str) -> tuple[float, bool]:
         """The seconds that a turn takes, and whether it can use tools. Also leaves that prompt in a cache."""
@@ -195,11 +208,18 @@ class ChatModel:
             if not generation.prompt.tools and len(self._opener) == 1:
                 logits = logits.index_fill(0, torch.tensor(self._opener), -torch.inf)
             token = _choose(logits, request.temperature or 0, sampler)
-            if following := (yield from self._call_in_place_of(generation, token, logits)):
+            following = yield from self._call_in_place_of(generation, token, logits)
+            if following == [token] and not answer.tokens and (quoted := self._quotation(request)):
+                generation.ready += [quoted, *answer.end(truncated=False)]
+            elif following:
                 stops = following[0] in self._stops
                 generation.ready += answer.end(truncated=False) if stops else self._extend(answer, *following)
             if generation.ready and isinstance(generation.ready[-1], Finish):
                 return
+
+    def _quotation(self, request: ChatRequest) -> str:
+        results = results_in_words(request.messages) if self._quotes_results else ""
+        return results if len(self._encode(results)) <= (request.max_tokens or MAX_TOKENS) else ""
 
     def _call_in_place_of(self, generation: Generation, token: int, logits: torch.Tensor) -> Steps[list[int]]:
         """The tokens to go on with: `token` as a rule, a whole call if one is due, or none if it must choose again.

@@ -1,5 +1,6 @@
 """The embedded model's prompts, from its own chat template, and its tool calls."""
 
+import itertools
 import json
 import re
 from typing import Any, NamedTuple
@@ -28,6 +29,8 @@ DECOY = {
     "description": "Answer a question, greet the user or chat. Use it when no other tool does what the user asks.",
     "parameters": {"type": "object", "properties": {}},
 }
+SENTENCES = re.compile(r"\w[^<\[{\n]{0,200}[.!?]")
+FOR_THE_MODEL = re.compile(r"^(error|they)\b|\b(say|tell|ask|caller|user|customer|internal|note)\b", re.IGNORECASE)
 
 
 class Prompt(NamedTuple):
@@ -111,6 +114,13 @@ class Prompter:
         sections = Sections(CALL_TAGS)
         sections.feed(text)
         return "A described tool." in text and "Its result." in text and call in map(arguments_of, sections.taken)
+
+
+def results_in_words(messages: list[Message]) -> str:
+    """The tools' results that end the conversation, if each is a sentence or two for the caller to hear."""
+    results = [each["content"] for each in itertools.takewhile(lambda each: each["role"] == "tool", messages[::-1])]
+    are_speech = all(SENTENCES.fullmatch(each) and not FOR_THE_MODEL.search(each) for each in results)
+    return " ".join(results[::-1]) if are_speech else ""
 
 
 def parse_call(text: str) -> ToolCall:
