@@ -190,9 +190,9 @@ def after_result(result):
 
 
 @pytest.mark.models
-def test_a_result_that_is_a_sentence_reaches_the_caller_unchanged(model):
-    words, calls = bank_answer(model, *after_result("The account is frozen."), tools=[check_balance])
-    assert (words, calls) == ("The account is frozen.", [])
+@pytest.mark.parametrize("result", ["The account is frozen.", "It is empty. Shall I check the checking account?"])
+def test_a_result_that_is_a_sentence_reaches_the_caller_unchanged(model, result):
+    assert bank_answer(model, *after_result(result), tools=[check_balance]) == (result, [])
 
 
 @pytest.mark.parametrize(

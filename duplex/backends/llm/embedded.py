@@ -203,13 +203,16 @@ class ChatModel:
     def _generate(self, generation: Generation) -> Steps[None]:
         request, answer, sampler = generation.request, generation.answer, torch.Generator()
         sampler.manual_seed(sampler.seed() if request.seed is None else request.seed)
+        quoted = self._quotation(request)
         while True:
             logits = yield from generation.context.read(generation.start + answer.tokens)
             if not generation.prompt.tools and len(self._opener) == 1:
                 logits = logits.index_fill(0, torch.tensor(self._opener), -torch.inf)
             token = _choose(logits, request.temperature or 0, sampler)
-            following = yield from self._call_in_place_of(generation, token, logits)
-            if following == [token] and not answer.tokens and (quoted := self._quotation(request)):
+            # A result that asks the caller something must have their answer before any more is done.
+            asks = quoted.endswith("?") and request.tool_choice == "auto"
+            following = [token] if asks else (yield from self._call_in_place_of(generation, token, logits))
+            if quoted and following == [token] and not answer.tokens:
                 generation.ready += [quoted, *answer.end(truncated=False)]
             elif following:
                 stops = following[0] in self._stops
