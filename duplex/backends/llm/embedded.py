@@ -142,7 +142,7 @@ class ChatModel:
         self._stops = {*self._tokenizer.convert_tokens_to_ids(markers), *(ends if isinstance(ends, list) else [ends])}
         self._grammars = Grammars(self._tokenizer, model.config.vocab_size) if self._prompter.supports_tools else None
         self._opener = self._encode(CALL_OPENER)
-        # In its own words it drops or reverses one result in three: "Friday is full" becomes a booking.
+        # In its own words it often loses a result: "The account is frozen" becomes "I can't assist with that".
         self._quotes_results = name == CHAT_MODEL
 
     def warm_up(self, system_prompt: str) -> tuple[float, bool]:
