@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 EXTRAS = ("cascade", "mcp", "webrtc")
 BORROWED = ("torch",)  # its lowest version comes only as a CUDA build of several GB
 TESTS = [  # a few for each library, since the whole suite would take too long
-    *(f"tests/server/test_{name}.py" for name in ("access", "chat", "neighbours")),
+    *(f"tests/server/test_{name}.py" for name in ("access", "chat", "message_types", "neighbours")),
     *(f"tests/webrtc/test_{name}.py" for name in ("calls", "secrets")),
     *(f"tests/model/test_{name}.py" for name in ("hub_commits", "onnx_linear", "reading", "loading")),
     *(f"tests/agent/test_{name}.py" for name in ("chat_servers", "embedded_model", "tool_functions")),

@@ -122,5 +122,6 @@ async def test_without_the_extra_secrets_work_and_calls_name_it(monkeypatch):
         assert await opens(server, secret_from(server).value)
         refusal = post(server, "realtime/calls")
         assert refusal.status_code == 501 and "[webrtc]" in refusal.json()["error"]["message"]
-    with pytest.raises(DuplexError, match="webrtc extra"):
-        Server(loaded(ScriptedModel()), Settings(ice_addresses=("127.0.0.1",)))
+    async with loaded(ScriptedModel()) as engine:
+        with pytest.raises(DuplexError, match="webrtc extra"):
+            Server(engine, Settings(ice_addresses=("127.0.0.1",)))
