@@ -46,8 +46,10 @@ class Result(NamedTuple):
     parked: int  # pages that were copied
     drops: int
 
-    def __add__(self, other):
-        return Result(min(self.calls, other.calls), *(a + b for a, b in zip(self[1:], other[1:], strict=True)))
+    @classmethod
+    def pooled(cls, results):
+        calls, frames, late, delays, parked, drops = zip(*results, strict=True)
+        return cls(np.mean(calls), sum(frames), sum(late), np.concatenate(delays).tolist(), sum(parked), sum(drops))
 
     def __str__(self):
         text = f"{self.calls:5.1f} calls, {self.late / self.frames:.3%} of {self.frames} frames late"
@@ -213,11 +215,11 @@ def main():
     for card in given.cards or (TABLE_CARDS if given.plot else CARDS):
         for mode, minutes in calls:
             runs = [Simulation(card, mode, minutes, seed, **settings) for seed in range(given.seeds)]
-            first, *rest = (each.fill().talk(given.seconds) for each in runs)
+            results = [each.fill().talk(given.seconds) for each in runs]
             bits = "{}/{}".format(*runs[0].model.sizes.formats.bits)
-            result = sum(rest, first)
+            result, by_seed = Result.pooled(results), sorted(round(each.calls) for each in results)
             calls[mode, minutes][card] = round(result.calls)
-            print(f"{card:16} {bits:5} {mode:6} {minutes:3g} min: {result}", flush=True)
+            print(f"{card:16} {bits:5} {mode:6} {minutes:3g} min: {result}; calls by seed: {by_seed}", flush=True)
     if given.plot:
         draw(given.plot, calls)
 

@@ -169,11 +169,20 @@ class Load(NamedTuple):
 
 def _has_memory(capacity: Capacity, census: Census) -> bool:
     """Those that speak must fit on the device, and all of them on the device and the host together."""
-    usual = census.replies * (census.live_turn.mean_pages + pages_for(REPLY_FRAMES)) + room_to_grow(capacity.pages)
+    usual = _pages_of_replies(census, capacity.window) + room_to_grow(capacity.pages)
     longest = capacity.window if census.turn.calls else 0  # any one call must be able to speak, however long it grows
     replying = max(longest, min(usual, census.replies * capacity.window))
     parking = capacity.host_pages if capacity.may_drop else max(0, capacity.host_pages - SWAP_PAGES)
     return census.duplex.pages + max(replying, census.turn.pages - parking) <= capacity.pages
+
+
+def _pages_of_replies(census: Census, window: int) -> float:
+    """More calls than usual may speak at once, and they may also be the long ones."""
+    calls, mean = census.live_turn.calls, census.live_turn.mean_pages
+    of_lengths = mean * max(0, window - mean) / 3  # their variance, as when they are spread evenly over a window
+    of_total = calls * SPEAKING_SHARE * (of_lengths + (1 - SPEAKING_SHARE) * mean**2)
+    likely = min(calls * mean, calls * SPEAKING_SHARE * mean + SPREAD * math.sqrt(of_total))
+    return max(likely, census.replies * mean) + census.replies * pages_for(REPLY_FRAMES)
 
 
 def frame_seconds(costs: Costs, census: Census, replies: float, their_pages: float) -> float:
@@ -184,7 +193,7 @@ def frame_seconds(costs: Costs, census: Census, replies: float, their_pages: flo
     """
     rows, pages = census.live_duplex.calls + replies, census.live_duplex.pages + their_pages
     share = _most_of(rows, TWO_STEPS) / max(rows, 1e-9)
-    listening = share * min(census.live_turn.calls - replies, census.listening)
+    listening = _most_of(max(0, min(census.live_turn.calls - replies, census.listening)), TWO_STEPS)
     rows, pages = share * rows, share * pages + spans_for(listening) * census.live_turn.mean_pages
     piggyback = costs.piggyback_for(listening / 2)
     seconds = 2 * costs.step.seconds(costs.step_units(rows / 2, pages / 2, piggyback)) + costs.handling_seconds(rows)

@@ -1,7 +1,7 @@
 """How long work takes: measured at start-up, and corrected by every pass."""
 
 import bisect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from duplex.frames import FRAME_S
@@ -78,6 +78,10 @@ class Costs:
     def __post_init__(self) -> None:
         # Prefill, and then the heads and the depth transformer. This guess is corrected once there is a recording.
         self.score = Cost(2 * self.prefill.fixed, 1.5 * self.prefill.per_unit, chunk=self.prefill.chunk)
+
+    def under_load(self) -> "Costs":
+        """For admission. A GPU's small steps can beat the line that start-up drew, and its large ones then do not."""
+        return replace(self, step=replace(self.step, drift=max(1, self.step.drift))) if self.asynchronous else self
 
     def step_units(self, rows: float, pages: float, piggyback: Piggyback | None = None) -> float:
         if rows and (index := bisect.bisect_left(self.batch_sizes, rows)) < len(self.batch_sizes):

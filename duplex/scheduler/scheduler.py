@@ -37,7 +37,7 @@ class Scheduler:
     def load(self) -> Load:
         """Reads a copy, so any thread may ask."""
         census = Census.of(list(self.jobs), self.capacity)
-        return Load(self.capacity, self.costs, census, self._now < self._overloaded_until)
+        return Load(self.capacity, self.costs.under_load(), census, self._now < self._overloaded_until)
 
     @property
     def census(self) -> Census:

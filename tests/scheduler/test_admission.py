@@ -28,7 +28,7 @@ def ring(rig, calls=64, **options):
     [
         ({"mode": "duplex"}, 6),
         ({"mode": "duplex", "window_s": 60}, 21),  # 54 pages each, with the persona
-        ({"mode": "turn"}, 20),  # 12.4 may speak at once, and each is priced at 77 pages
+        ({"mode": "turn"}, 18),  # priced at 77 pages each. Those that speak at once may hold 1,033 of the 1,152
     ],
 )
 def test_memory_is_promised_to_duplex_calls_and_counted_for_turn_calls(options, fit):

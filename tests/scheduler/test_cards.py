@@ -2,11 +2,14 @@
 
 import math
 
+import numpy as np
 import pytest
 
 from benchmarks.cards import CARDS
-from benchmarks.simulate import Host, Simulation
+from benchmarks.simulate import Host, Result, Simulation
 from duplex.cache.pages import PAGE
+from duplex.scheduler.admission import Census, Wanted, frame_seconds
+from duplex.scheduler.costs import FRAME_LIMIT_S
 
 FRAMES = 1000  # at least, for each seed
 SEEDS = 5
@@ -15,14 +18,36 @@ SEEDS = 5
 @pytest.mark.slow
 @pytest.mark.parametrize(("mode", "minutes"), [("duplex", math.inf), ("turn", math.inf), ("turn", 2)])
 @pytest.mark.parametrize("card", list(CARDS)[:7])
-def test_under_one_frame_in_a_thousand_is_late(card, mode, minutes):
-    late = frames = 0
+def test_under_one_frame_in_a_thousand_is_late_and_replies_start_promptly(card, mode, minutes):
+    results = []
     for seed in range(SEEDS):
-        simulation, wanted = Simulation(card, mode, minutes, seed).fill(), frames + FRAMES
-        while frames < wanted:
-            result = simulation.talk(10)
-            late, frames = late + result.late, frames + result.frames
-    assert late < 0.001 * frames
+        simulation, frames = Simulation(card, mode, minutes, seed).fill(), 0
+        while frames < FRAMES:
+            results.append(simulation.talk(10))
+            frames += results[-1].frames
+    result = Result.pooled(results)
+    assert result.late < 0.001 * result.frames
+    assert mode == "duplex" or np.percentile(result.delays_ms, 95) < 500
+
+
+def test_a_small_card_has_the_memory_for_its_longest_calls_to_reply_at_once():
+    result = Result.pooled([Simulation("RTX 4090", "turn", 2, seed).fill().talk(60) for seed in range(3)])
+    assert result.parked and np.percentile(result.delays_ms, 95) < 100
+
+
+def test_quick_steps_under_a_light_load_let_no_more_calls_in():
+    scheduler = Simulation("A100", "turn").core.scheduler
+    at_start_up = scheduler.load().most_calls(Wanted(always_speaking=False))
+    scheduler.costs.step.drift = 0.8
+    assert scheduler.load().most_calls(Wanted(always_speaking=False)) == at_start_up
+
+
+def test_at_any_number_of_calls_that_is_admitted_no_reply_up_to_the_expected_number_has_to_queue():
+    load, wanted = Simulation("A100", "turn").core.scheduler.load(), Wanted(always_speaking=False)
+    for calls in range(2, load.most_calls(wanted) + 1):
+        census = Census().plus(calls, wanted, load.capacity)
+        for replies in range(1, int(census.replies) + 1):
+            assert frame_seconds(load.costs, census, replies, replies * census.live_turn.mean_pages) <= FRAME_LIMIT_S
 
 
 def test_calls_that_come_and_go_make_no_frame_late_on_a_card_with_no_slack():
