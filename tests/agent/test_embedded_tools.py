@@ -183,6 +183,24 @@ def test_a_question_that_names_a_tools_value_goes_to_the_passages_unless_it_asks
     assert calls == [("check_balance", {"account": "savings"})]
 
 
+def book(day: Literal["Monday", "Friday"], time: str):
+    """Schedule an appointment at the branch."""
+
+
+def order_pizza(topping: Literal["pepperoni", "mushroom", "ham"], size: Literal["small", "large"]):
+    """Order a pizza."""
+
+
+@pytest.mark.models
+def test_a_question_for_the_passages_is_no_unfinished_task_and_a_request_is_no_question_for_them(model):
+    hours = {"role": REFERENCE, "content": f'{LEAD_IN}\n"When are you open? We close at 5 pm, Monday to Friday."\n'}
+    words, calls = bank_answer(model, hours, user("What time do you close on Monday?"), tools=[book])
+    assert "5" in words and not calls
+    prices = {"role": REFERENCE, "content": f'{LEAD_IN}\n"Prices. Every pizza can be gluten-free for 2 dollars."\n'}
+    _, calls = bank_answer(model, prices, user("Can I order a large ham pizza?"), tools=[order_pizza])
+    assert calls == [("order_pizza", {"topping": "ham", "size": "large"})]
+
+
 def after_result(result):
     call = {"id": "a", "type": "function", "function": {"name": "check_balance", "arguments": '{"account": "savings"}'}}
     asked = [assistant("Welcome."), user("What is my savings balance?")]

@@ -25,7 +25,7 @@ from duplex.backends.llm.schemas import (
 )
 
 MAX_DECOY_CHANCE = 0.1  # a real request gives it next to none
-# For a question that passages may answer. "What do savings pay?" names an account, but asks for no balance.
+# "What do savings pay?" names an account, but asks for no balance.
 MAX_DECOY_CHANCE_OF_FAQ = 0.001
 MIN_BARE_CHANCE = 0.9  # of the name of a tool with no arguments, which has nothing else to be checked by
 LIKELY = 0.5  # below this probability, an optional value that nobody said is not worth a second look
@@ -56,6 +56,7 @@ class CallWriter:
     blank: list[int]  # the same, for a conversation in which nothing has been asked
     optional: bool  # the model may answer in words instead
     first: bool  # of this answer's calls
+    may_be_faq: bool  # the user's question is closer to a passage than to any tool
 
     def write(self) -> Steps[str | NoCall]:
         """The text between the call's tags."""
@@ -72,8 +73,7 @@ class CallWriter:
         start = '\n{"name": "'
         if decoy := self.prompt.decoy:
             logits = yield from self.context.read(self.before + self.grammars.encode(start))
-            may_be_faq = self.prompt.withholds_passages and self.prompt.latest.rstrip().endswith("?")
-            most = MAX_DECOY_CHANCE_OF_FAQ if may_be_faq else MAX_DECOY_CHANCE
+            most = MAX_DECOY_CHANCE_OF_FAQ if self.may_be_faq else MAX_DECOY_CHANCE
             if logits.softmax(-1)[self.grammars.encode(decoy)[0]] > most:
                 return None
         written = yield from self._write(start, one_of(f'{name}",' for name in self.prompt.tools))

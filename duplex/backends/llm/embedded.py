@@ -28,9 +28,11 @@ from duplex.backends.llm.prompts import (
     parse_call,
     results_in_words,
 )
+from duplex.backends.llm.relevance import CLEAR_LEAD, passages_lead
 from duplex.backends.llm.templates import REFERENCE
 from duplex.backends.pretrained import cache_argument, halve, pretrained
 from duplex.errors import DuplexError
+from duplex.turns.words import is_question
 
 KEPT_CACHES = 4  # a call that has tools may use two: one with them, and one without
 SOFT_LIMIT_TOKENS = 40  # from here an answer stops at the end of its sentence, unless the request has its own limit
@@ -204,13 +206,13 @@ class ChatModel:
         request, answer, sampler = generation.request, generation.answer, torch.Generator()
         sampler.manual_seed(sampler.seed() if request.seed is None else request.seed)
         quoted = self._quotation(request)
+        # A result that asks the caller something must have their answer before any more is done.
+        asks = is_question(quoted) and request.tool_choice == "auto"
         while True:
             logits = yield from generation.context.read(generation.start + answer.tokens)
             if not generation.prompt.tools and len(self._opener) == 1:
                 logits = logits.index_fill(0, torch.tensor(self._opener), -torch.inf)
             token = _choose(logits, request.temperature or 0, sampler)
-            # A result that asks the caller something must have their answer before any more is done.
-            asks = quoted.endswith("?") and request.tool_choice == "auto"
             following = [token] if asks else (yield from self._call_in_place_of(generation, token, logits))
             if quoted and following == [token] and not answer.tokens:
                 generation.ready += [quoted, *answer.end(truncated=False)]
@@ -234,17 +236,18 @@ class ChatModel:
             return [token]
         chance = float(logits.softmax(-1)[self._opener[0]]) if len(self._opener) == 1 else 0.0
         chosen, required = [token] == self._opener, generation.request.tool_choice != "auto" and not answer.calls
-        needs_passages = prompt.withholds_passages and not answer.tokens
+        needs_passages = prompt.passages and not answer.tokens
         if not (required or chosen or (chance >= MIN_CALL_CHANCE and not answer.tokens)):
             return self._take_tools_away(generation, NoCall()) if needs_passages else [token]
         before, blank = generation.start + answer.tokens + self._opener, self._encode(prompt.blank) + self._opener
-        writer = CallWriter(self._grammars, generation.context, prompt, before, blank, not required, not answer.calls)
+        lead, first = passages_lead(prompt, generation.request.tools), not answer.calls
+        writer = CallWriter(self._grammars, generation.context, prompt, before, blank, not required, first, lead > 0)
         if isinstance(call := (yield from writer.write()), str) and call not in answer.calls:
             return self._opener + self._grammars.encode(call) + self._encode(CALL_CLOSER)
         if answer.calls or isinstance(call, str):  # it has run out of calls to make
             return [self._tokenizer.eos_token_id]
         if chosen or chance >= RESTART_CHANCE:
-            return self._take_tools_away(generation, call)
+            return self._take_tools_away(generation, NoCall() if lead >= CLEAR_LEAD else call)
         return self._take_tools_away(generation, NoCall()) if needs_passages else [token]
 
     def _take_tools_away(self, generation: Generation, reason: NoCall) -> list[int]:

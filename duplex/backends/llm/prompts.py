@@ -40,7 +40,7 @@ class Prompt(NamedTuple):
     decoy: str | None
     said: str  # by the user and by tools
     latest: str  # the user's last turn
-    withholds_passages: bool  # that may answer that turn
+    passages: list[str]  # that may answer that turn, and are not shown beside the tools
 
 
 class Prompter:
@@ -65,6 +65,8 @@ class Prompter:
         # A small model that is shown both tools and passages ignores the passages, or takes them for a request.
         history = [each for each in request.messages if not (tools and each["role"] == REFERENCE)]
         withholds = len(history) < len(request.messages) and history[-1]["role"] == "user"
+        references = [each["content"] for each in request.messages if withholds and each["role"] == REFERENCE]
+        passages = [line for each in references for line in each.splitlines()[1:]]  # the first only leads in
         if [each["role"] for each in history[-2:]] == [REFERENCE, "user"]:
             history[-1] = history[-1] | {"content": AFTER_PASSAGES.format(history[-1]["content"])}
         messages = [_with_parsed_arguments(each) for each in for_template(history, self.supports_tools)]
@@ -76,7 +78,7 @@ class Prompter:
         blank = self._render([*system, {"role": "user", "content": OPENING}], shown) if tools else ""
         said = " ".join(each["content"] for each in messages if each["role"] != "assistant")
         spoken = [each.get("content") or "" for each in request.messages if each["role"] == "user"]
-        return Prompt(text, blank, schemas, "answer" if decoys else None, said, "".join(spoken[-1:]), withholds)
+        return Prompt(text, blank, schemas, "answer" if decoys else None, said, "".join(spoken[-1:]), passages)
 
     def _render(self, messages: list[Message], tools: list[dict[str, Any]]) -> str:
         options = self._options | {"tools": tools or None, "add_generation_prompt": True, "tokenize": False}
