@@ -116,24 +116,28 @@ class Pipeline:
         """Returns once the last transcript has been sent and the tools have finished. False means that it failed."""
         try:
             async with self._tasks:
-                working = self._tasks.create_task(self._work())
-                while event := await self.events.get():
-                    self._detector.take(event, self._turn)
-                    if self._transcribed:
-                        await self._take(event)
-                self._detector.stop()
-                await self._jobs.join()
-                working.cancel()
-                self._questions.close()
-                if self._responder:
-                    await self._responder.finish()
+                try:
+                    await self._follow_events()
+                finally:  # inside the group, which takes no new reply while it closes
+                    if self._responder:
+                        self._responder.close()
         except Exception:
             log_failure("A failure ended session %s", self._call.id)
             return False
-        finally:
-            if self._responder:
-                self._responder.close()
         return True
+
+    async def _follow_events(self) -> None:
+        working = self._tasks.create_task(self._work())
+        while event := await self.events.get():
+            self._detector.take(event, self._turn)
+            if self._transcribed:
+                await self._take(event)
+        self._detector.stop()
+        await self._jobs.join()
+        working.cancel()
+        self._questions.close()
+        if self._responder:
+            await self._responder.finish()
 
     def intercept(self, command: CallerCommand) -> bool:
         """Act on a command that cannot wait its turn in the conversation. Returns whether nothing is left to do."""

@@ -151,6 +151,26 @@ async def test_a_caller_who_hangs_up_gives_each_wait_a_plain_result():
         assert await results == [Said("", interrupted=True), None, False]
 
 
+@pytest.mark.parametrize("loop_turns", range(6))
+async def test_a_tool_that_ends_as_the_call_does_starts_no_reply(loop_turns, caplog):
+    began, may_end = asyncio.Event(), asyncio.Event()
+
+    async def look_up():
+        began.set()
+        await may_end.wait()
+
+    async with directed("local", {"look": [call("look_up")]}, tools=[look_up]) as line:
+        await line.app.send_text("Have a look")
+        await began.wait()
+        await line.app.interrupt()
+        await eventually(lambda: not line.app._link._pipeline._responder.replying)
+        may_end.set()
+        for _ in range(loop_turns):
+            await asyncio.sleep(0)
+        await line.app._link.close()
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
 @pytest.mark.parametrize("app_is", ["remote", "agent"])
 async def test_a_question_that_is_given_up_on_leaves_the_call_to_the_chat_model(app_is):
     async with directed(app_is) as line:

@@ -27,6 +27,7 @@ class Access(NamedTuple):
 class Dialect(ABC):
     path: str
     has_turn_events = True
+    asks_for_endpointing = False  # its callers get `semantic` only by asking, whatever the server's default
     farewell: str | None = None  # asks the server to finish, if it can be asked
 
     def __init__(self, trace: Trace, options: dict[str, Any]) -> None:
@@ -117,6 +118,7 @@ class Chat(Dialect):
 
 class Realtime(Dialect):
     path = "/v1/realtime"
+    asks_for_endpointing = True
 
     def __init__(self, trace: Trace, options: dict[str, Any]) -> None:
         super().__init__(trace, options)

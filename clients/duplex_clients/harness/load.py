@@ -84,7 +84,7 @@ class Call:
         self._load, self._scenario, self._trace, self._rng = load, scenario, trace, rng
         defaults: dict[str, Any] = {"mode": "turn", "barge_in": True} if scenario.takes_turns else {}
         dialect = dialect_for(load.url)
-        if scenario.hesitates and dialect is Realtime:  # the one protocol in which a caller must ask for this
+        if scenario.hesitates and dialect.asks_for_endpointing:
             defaults["endpointing"] = "semantic"
         self._dialect: Dialect = dialect(trace, defaults | load.options)
         self._clock = _clock()
