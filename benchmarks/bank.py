@@ -102,6 +102,8 @@ async def main():
     parser.add_argument("--url", default="ws://localhost:8998", help="a server with --agent examples/bank.py:bank")
     parser.add_argument("--at-once", type=int, default=1)
     given = parser.parse_args()
+    if not (paths := sorted(given.folder.glob("*.json"))):
+        parser.error(f"{given.folder} has no call's JSON file")
     lines = asyncio.Semaphore(given.at_once)
 
     async def attempt(path):
@@ -114,7 +116,7 @@ async def main():
             print(f"  {getattr(each, 'role', 'tool')}: {told}", flush=True)
         return done
 
-    outcomes = await asyncio.gather(*map(attempt, sorted(given.folder.glob("*.json"))))
+    outcomes = await asyncio.gather(*map(attempt, paths))
     print(f"{sum(outcomes)} of {len(outcomes)} tasks were completed.")
 
 
