@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import threading
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -39,10 +41,15 @@ class Clerk(RuleChat):
         return ["Pardon?"]
 
 
+async def steady_receptionist(call):
+    """With Piper's noise, Whisper mishears about one "booked" in 25 on a phone line."""
+    await receptionist.receptionist(SimpleNamespace(answer=partial(call.answer, greedy=True)))
+
+
 @pytest.fixture(scope="module")
 def server():
     with chat_server(Clerk({})) as url:
-        options = {"transcriber": "openai/whisper-base", "llm_url": url, "agent": receptionist.receptionist}
+        options = {"transcriber": "openai/whisper-base", "llm_url": url, "agent": steady_receptionist}
         with serving(Engine("cascade", **options), **SIGNED) as served:
             yield served
 
