@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from duplex.errors import needs_engine
+from duplex.turns.words import is_question
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
@@ -136,7 +137,7 @@ def _paragraph(text: str, marker: str) -> Iterator[tuple[int, str]]:
             yield QUESTION, marked[1]
             if marked[2]:
                 yield TEXT, marked[2]
-        elif line.endswith("?") and len(line) <= MAX_QUESTION and not (in_checklist or MARKED_ANSWER.match(line)):
+        elif is_question(line) and len(line) <= MAX_QUESTION and not (in_checklist or MARKED_ANSWER.match(line)):
             yield QUESTION, line
         else:
             yield TEXT, marker + MARKED_ANSWER.sub("", line)

@@ -96,6 +96,11 @@ def write(folder, files):
     return str(folder)
 
 
+@pytest.mark.parametrize("question", ["Can I pay by card?", "カードは使えますか？", "هل تقبلون البطاقات؟"])
+def test_a_question_heads_its_answer_in_any_script(question):
+    assert list(split("faq.txt", f"{question}\nVisa.")) == [Passage("faq.txt", f"{question}\nVisa.")]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
 def test_markdown_as_people_save_it(words, tmp_path, encoding, ending):
