@@ -152,9 +152,9 @@ def check_balance(account: Literal["checking", "savings"]):
     """Look up the balance of an account."""
 
 
-def bank_answer(model, *messages, tools=(move, speak_to_person)):
+def bank_answer(model, *messages, tools=(move, speak_to_person), prompt="You answer the phone at a bank."):
     tools = [each.spec for each in as_tools(tools)]
-    pieces = ask(model, [system("You answer the phone at a bank."), *messages], tools=tools, max_tokens=32)
+    pieces = ask(model, [system(prompt), *messages], tools=tools, max_tokens=32)
     calls = [(piece.name, json.loads(piece.arguments)) for piece in pieces if isinstance(piece, ToolCall)]
     return "".join(piece for piece in pieces if isinstance(piece, str)), calls
 
@@ -199,6 +199,45 @@ def test_a_question_for_the_passages_is_no_unfinished_task_and_a_request_is_no_q
     prices = {"role": REFERENCE, "content": f'{LEAD_IN}\n"Prices. Every pizza can be gluten-free for 2 dollars."\n'}
     _, calls = bank_answer(model, prices, user("Can I order a large ham pizza?"), tools=[order_pizza])
     assert calls == [("order_pizza", {"topping": "ham", "size": "large"})]
+
+
+PIZZERIA = "You answer the phone at a pizza restaurant."
+
+
+def book_table(day: Literal["Monday", "Friday", "Saturday", "Sunday"], people: int):
+    """Book a table."""
+
+
+def where_is_order(number: int):
+    """Find out where an order is."""
+
+
+def send_text(name: str, message: str):
+    """Send a text message."""
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("said", "arguments"),
+    [
+        ("A table for four.", None),
+        ("A ham pizza please.", None),
+        ("Where is my order?", None),
+        ("Text my mother.", None),
+        ("A table on Friday for me and my wife.", {"day": "Friday", "people": 2}),
+    ],
+)
+def test_a_required_value_must_follow_from_what_was_said(model, said, arguments):
+    tools = [order_pizza, book_table, where_is_order, send_text]
+    words, calls = bank_answer(model, assistant("How can I help?"), user(said), tools=tools, prompt=PIZZERIA)
+    assert (bool(words), [each for _, each in calls]) == ((False, [arguments]) if arguments else (True, []))
+
+
+@pytest.mark.models
+def test_a_value_may_come_from_the_prompt(model):
+    prompt = f"{PIZZERIA} The caller's order number is 48213."
+    _, calls = bank_answer(model, user("Where is my order?"), tools=[where_is_order], prompt=prompt)
+    assert calls == [("where_is_order", {"number": 48213})]
 
 
 def after_result(result):

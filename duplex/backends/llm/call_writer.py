@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from duplex.backends.llm.context import Context, Steps
 from duplex.backends.llm.grammar import Grammars, Written, one_of
-from duplex.backends.llm.mentions import draws_on, mentioned, words_of
+from duplex.backends.llm.mentions import draws_on, is_quoted, mentioned, words_of
 from duplex.backends.llm.prompts import Prompt
 from duplex.backends.llm.schemas import (
     BRANCHES,
@@ -26,13 +26,14 @@ from duplex.backends.llm.schemas import (
 
 MAX_DECOY_CHANCE = 0.1  # a real request gives it next to none
 # "What do savings pay?" names an account, but asks for no balance.
-MAX_DECOY_CHANCE_OF_FAQ = 0.001
+MAX_DECOY_CHANCE_OF_FAQ = 0.0001
 MIN_BARE_CHANCE = 0.9  # of the name of a tool with no arguments, which has nothing else to be checked by
 LIKELY = 0.5  # below this probability, an optional value that nobody said is not worth a second look
-SURE = 0.97  # from this probability, a value needs no other grounds
-# In log odds, what the conversation must add to a value that nobody said. A required choice needs less, since it is
-# often the model's to make, as a ticket's priority is.
-MIN_GAIN, MIN_GAIN_OF_REQUIRED_CHOICE = 3.0, 0.8
+SURE = 0.97  # a higher probability than this is no better evidence
+# What a value that nobody said needs: its log odds, plus what the conversation added to them. Neither will do alone,
+# since the model is sure that any pizza is large, and any talk of an order makes its number likelier to be 12345.
+MIN_EVIDENCE = 7.5
+MIN_EVIDENCE_OF_ANSWER = 4.0  # for a value that the agent has just asked for, or a boolean, since nobody says "true"
 DECLINES = r'"null" | /"(no|none|no [a-z ]{1,30})?"/'  # how a model says that it has no value to give
 CLOSING = "}}\n"
 
@@ -110,7 +111,7 @@ class CallWriter:
             taken = {value for value in arguments.values() if isinstance(value, str)}
             found = yield from self._value(so_far + key, own, [c for c in said[name] if c not in taken], insists)
             grounds = known - taken if choices_of(own) else None
-            if insists or (yield from self._has_grounds(so_far + key, found, grounds, needed)):
+            if insists or (yield from self._has_grounds(so_far + key, name, found, grounds, needed)):
                 arguments[name] = found.value
             elif needed:
                 return NoCall(missing=name)
@@ -138,8 +139,8 @@ class CallWriter:
         declined = not insists and (value not in schema["enum"] if choices else value == "")
         return Value(None if declined else value, more, written)
 
-    def _has_grounds(self, so_far: str, found: Value, known: set[str] | None, needed: bool) -> Steps[bool]:
-        """It was said, or the model is sure of it, or would not have thought of it without the conversation.
+    def _has_grounds(self, so_far: str, name: str, found: Value, known: set[str] | None, needed: bool) -> Steps[bool]:
+        """It was said, or it follows from what was said, as "large" does from "big".
 
         `known` has the choices that were said, or is None for an argument that lists none.
         """
@@ -147,14 +148,16 @@ class CallWriter:
             return False
         was_said = draws_on(_json(found.value), self.prompt.said) if known is None else found.value in known
         at, chance = self._weakest(found.written)
-        if was_said or chance >= SURE:
+        was_given = known is None and chance >= LIKELY and is_quoted(str(found.value), self.prompt.instructions)
+        if was_said or was_given:
             return True
         if chance < LIKELY and not needed:
             return False
         tokens = self.blank + self.grammars.encode(so_far) + found.written.tokens[:at]
         logits = yield from self.context.fork(tokens).read(tokens)
         gain = _log_odds(chance) - _log_odds(float(logits.softmax(-1)[found.written.tokens[at]]))
-        return gain >= (MIN_GAIN_OF_REQUIRED_CHOICE if needed and known is not None else MIN_GAIN)
+        is_answer = isinstance(found.value, bool) or draws_on(name, self.prompt.asked)
+        return _log_odds(min(chance, SURE)) + gain >= (MIN_EVIDENCE_OF_ANSWER if is_answer else MIN_EVIDENCE)
 
     def _weakest(self, written: Written) -> tuple[int, float]:
         """The place and probability of a value's least likely token. What ends it says nothing about the value."""

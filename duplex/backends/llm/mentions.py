@@ -24,6 +24,11 @@ def draws_on(value: str, text: str) -> bool:
     return not set(words_of(text)).isdisjoint([word for word in words if len(word) >= MIN_LETTERS] or words)
 
 
+def is_quoted(value: str, text: str) -> bool:
+    """Whether the whole value is in the text as it is written."""
+    return len(value) >= MIN_LETTERS and bool(re.search(rf"(?<!\w){re.escape(value)}(?!\w)", text, re.IGNORECASE))
+
+
 def mentioned(values: Iterable[str], text: str) -> set[str]:
     """A word counts for the value that fits most of the text: "iced tea" is no mention of "tea"."""
     words, fits = words_of(text)[-MAX_WORDS:], list[tuple[float, int, int, str]]()

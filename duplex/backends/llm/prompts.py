@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from duplex.backends.llm.base import ChatRequest, Message, ToolCall
 from duplex.backends.llm.markup import THOUGHT_TAGS, Sections, new_call_id
 from duplex.backends.llm.schemas import Schema, plain
-from duplex.backends.llm.templates import OPENING, REFERENCE, arguments_of, for_template, offered_tools
+from duplex.backends.llm.templates import CONTINUING, OPENING, REFERENCE, arguments_of, for_template, offered_tools
 from duplex.errors import DuplexError
 
 CALL_OPENER, CALL_CLOSER = "<tool_call>", "</tool_call>"
@@ -38,7 +38,9 @@ class Prompt(NamedTuple):
     blank: str  # the same instructions and tools, with no conversation
     tools: dict[str, Schema]  # the parameters of those that it may call
     decoy: str | None
-    said: str  # by the user and by tools
+    instructions: str
+    said: str  # by the user, by tools, and in notes along the way
+    asked: str  # the agent's last turn
     latest: str  # the user's last turn
     passages: list[str]  # that may answer that turn, and are not shown beside the tools
 
@@ -71,14 +73,15 @@ class Prompter:
             history[-1] = history[-1] | {"content": AFTER_PASSAGES.format(history[-1]["content"])}
         messages = [_with_parsed_arguments(each) for each in for_template(history, self.supports_tools)]
         messages = self._without_markers(messages)
-        instructions = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-        instructions += [GUIDANCE] if tools else []
-        system = [{"role": "system", "content": " ".join(instructions)}] if instructions else []
+        instructions = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
+        guided = " ".join(filter(None, [instructions, GUIDANCE if tools else ""]))
+        system = [{"role": "system", "content": guided}] if guided else []
         text = self._render(system + messages, shown)
         blank = self._render([*system, {"role": "user", "content": OPENING}], shown) if tools else ""
-        said = " ".join(each["content"] for each in messages if each["role"] != "assistant")
-        spoken = [each.get("content") or "" for each in request.messages if each["role"] == "user"]
-        return Prompt(text, blank, schemas, "answer" if decoys else None, said, "".join(spoken[-1:]), passages)
+        given = [each["content"] for each in messages if each["role"] != "assistant"]
+        said = " ".join(each for each in given if each not in (OPENING, CONTINUING))  # those two are ours
+        asked, latest = (_last_words(request.messages, role) for role in ("assistant", "user"))
+        return Prompt(text, blank, schemas, "answer" if decoys else None, instructions, said, asked, latest, passages)
 
     def _render(self, messages: list[Message], tools: list[dict[str, Any]]) -> str:
         options = self._options | {"tools": tools or None, "add_generation_prompt": True, "tokenize": False}
@@ -116,6 +119,10 @@ class Prompter:
         sections = Sections(CALL_TAGS)
         sections.feed(text)
         return "A described tool." in text and "Its result." in text and call in map(arguments_of, sections.taken)
+
+
+def _last_words(messages: list[Message], role: str) -> str:
+    return next((each.get("content") or "" for each in reversed(messages) if each["role"] == role), "")
 
 
 def results_in_words(messages: list[Message]) -> str:
