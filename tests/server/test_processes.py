@@ -28,7 +28,9 @@ from tests.support.server import eventually
 from tests.support.webrtc import calling
 
 AGENT = '''
-import enum, os, sys, time
+import enum, os, sys, time, tqdm
+
+tqdm.tqdm(disable=True)  # as loading a model does
 
 class Prompts(enum.StrEnum):  # a class that the core's process does not have
     USUAL = "Be brief."
@@ -207,7 +209,8 @@ async def test_stopping_leaves_no_process_behind(tmp_path, how):
                     await until(session, "nothing")
         code = await asyncio.to_thread(server.process.wait, 30)
         await eventually(lambda: not any(each.is_running() and each.status() != "zombie" for each in children))
-    assert code == (-9 if how == "SIGKILL" else 0) and len(children) >= 3 and "Traceback" not in "".join(server.log)
+    assert code == (-9 if how == "SIGKILL" else 0) and len(children) >= 3
+    assert not re.search("Traceback|leaked", "".join(server.log))
 
 
 def test_a_model_that_cannot_load_is_one_line():

@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tqdm import tqdm
+
 from duplex import DuplexError, Engine
 from duplex.core.service import CoreService
 from duplex.engine import runtime_of
@@ -52,6 +54,7 @@ def _as_child(recipe: Recipe, folder: Path, name: str) -> Iterator[None]:
         signal.signal(number, lambda *_: None)  # ignoring them would be inherited by programs that an agent starts
     os.setpgid(0, 0)  # so that what it starts can be killed with it
     threading.Thread(target=_follow_supervisor, name="duplex-orphan", daemon=True).start()
+    tqdm.set_lock(threading.RLock())  # its own is a named semaphore, which a killed process would leave behind
     recipe.configure_logs()
     try:
         yield
