@@ -13,7 +13,7 @@ from duplex.agent.user_turn import expected_terms
 from duplex.backends.llm.base import ToolCall
 from duplex.backends.llm.embedded import ChatModel
 from duplex.backends.llm.local import CHAT_MODEL
-from duplex.backends.llm.mentions import mentioned
+from duplex.backends.llm.mentions import draws_on, mentioned
 from duplex.backends.llm.narrow_decoder import NarrowDecoder
 from duplex.backends.llm.prompts import results_in_words
 from duplex.backends.llm.schemas import enumerated, plain
@@ -75,6 +75,20 @@ def test_a_malformed_schema_is_passed_on(schema):
 )
 def test_values_are_found_as_a_transcriber_spells_them(text, found):
     assert mentioned(enumerated(PIZZA.parameters), text) == found
+
+
+@pytest.mark.parametrize(
+    ("value", "text", "expected"),
+    [
+        ("123", "It is 949 First Street.", False),
+        ("25", "For twenty people.", False),
+        ("42", "Order forty-two, please.", True),
+        ("135", "The amount is $135.", True),
+        ('"12 Hill Road"', "To Hill Street.", True),
+    ],
+)
+def test_a_number_was_said_only_if_all_of_it_was(value, text, expected):
+    assert draws_on(value, text) == expected
 
 
 async def test_the_transcriber_expects_the_tools_values_after_the_calls_own_but_not_a_private_tools():

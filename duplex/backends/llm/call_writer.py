@@ -28,7 +28,7 @@ MAX_DECOY_CHANCE = 0.1  # a real request gives it next to none
 # "What do savings pay?" names an account, but asks for no balance.
 MAX_DECOY_CHANCE_OF_FAQ = 0.0001
 MIN_BARE_CHANCE = 0.9  # of the name of a tool with no arguments, which has nothing else to be checked by
-LIKELY = 0.5  # below this probability, an optional value that nobody said is not worth a second look
+LIKELY = 0.5  # below this probability, a value that nobody said is not worth a second look
 SURE = 0.97  # a higher probability than this is no better evidence
 # What a value that nobody said needs: its log odds, plus what the conversation added to them. Neither will do alone,
 # since the model is sure that any pizza is large, and any talk of an order makes its number likelier to be 12345.
@@ -111,7 +111,7 @@ class CallWriter:
             taken = {value for value in arguments.values() if isinstance(value, str)}
             found = yield from self._value(so_far + key, own, [c for c in said[name] if c not in taken], insists)
             grounds = known - taken if choices_of(own) else None
-            if insists or (yield from self._has_grounds(so_far + key, name, found, grounds, needed)):
+            if insists or (yield from self._has_grounds(so_far + key, name, found, grounds)):
                 arguments[name] = found.value
             elif needed:
                 return NoCall(missing=name)
@@ -139,7 +139,7 @@ class CallWriter:
         declined = not insists and (value not in schema["enum"] if choices else value == "")
         return Value(None if declined else value, more, written)
 
-    def _has_grounds(self, so_far: str, name: str, found: Value, known: set[str] | None, needed: bool) -> Steps[bool]:
+    def _has_grounds(self, so_far: str, name: str, found: Value, known: set[str] | None) -> Steps[bool]:
         """It was said, or it follows from what was said, as "large" does from "big".
 
         `known` has the choices that were said, or is None for an argument that lists none.
@@ -151,7 +151,7 @@ class CallWriter:
         was_given = known is None and chance >= LIKELY and is_quoted(str(found.value), self.prompt.instructions)
         if was_said or was_given:
             return True
-        if chance < LIKELY and not needed:
+        if chance < LIKELY:
             return False
         tokens = self.blank + self.grammars.encode(so_far) + found.written.tokens[:at]
         logits = yield from self.context.fork(tokens).read(tokens)

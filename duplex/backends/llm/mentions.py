@@ -21,6 +21,8 @@ def words_of(text: str) -> list[str]:
 def draws_on(value: str, text: str) -> bool:
     """Whether a word of the value is in the text. Its shortest words count only if it has no others."""
     words = words_of(value)
+    if value.isdigit():  # a number must be there whole: 949 and 123 share "hundred"
+        return f" {' '.join(words)} " in f" {' '.join(words_of(text))} "
     return not set(words_of(text)).isdisjoint([word for word in words if len(word) >= MIN_LETTERS] or words)
 
 
