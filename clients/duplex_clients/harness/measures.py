@@ -130,7 +130,7 @@ def _measure_turns(trace: Trace, felt: Felt, has_turn_events: bool) -> None:
                 felt.samples["stop_ms"].append(max(0, during - mark.start) * 1000)
                 felt.counts["missed_interruptions"] += during > mark.start + STOP_WITHIN_S
             elif not has_turn_events:  # so only the sound can tell, and it cannot tell this from a short answer
-                felt.counts["false_interruptions"] += during < mark.end + SILENCE_S
+                felt.counts["false_interruptions"] += during <= mark.start + STOP_WITHIN_S
         if mark.purpose != "backchannel":
             meant_to_stop.append(mark)
     for cut in (each.arrived for each in trace.boundaries if each.event.kind == "interrupted"):
