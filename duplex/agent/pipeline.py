@@ -242,9 +242,11 @@ class Pipeline:
         if self._responder:
             self._responder.reply_lost_the_floor()
 
-    async def _hear(self, pcm: Pcm, previous_language: str | None) -> Transcription:
+    async def _hear(self, pcm: Pcm, previous_language: str | None, expected: tuple[str, ...]) -> Transcription:
         options = self._call.options
-        if self._responder:
+        if expected:
+            options = dataclasses.replace(options, vocabulary=expected)
+        elif self._responder:
             tools = *options.tools, *self._responder.settings.tools, *self._shared_tools.tools
             options = dataclasses.replace(options, vocabulary=expected_terms(options.vocabulary, tools))
         heard = await self._backends.hear(pcm, options, previous_language)

@@ -1,6 +1,7 @@
 """One call's turn detector: it says when the user has finished, and what speech over the agent means."""
 
 import asyncio
+import contextlib
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
@@ -30,12 +31,14 @@ from duplex.turns.words import (
     addresses_someone,
     asks_for_dictation,
     ending,
+    is_stray_word,
     only_hails,
     picks_up,
     wants_the_floor,
 )
 
 WORDS_WAIT_MS = 560  # a turn that sounds finished waits this long for words that might say otherwise
+SAID_OVER_THE_AGENT = "Yeah", "Mm-hmm", "No", "Wait"
 
 log = logging.getLogger("duplex")
 
@@ -117,12 +120,22 @@ class TurnDetector:
 
     async def _classify_overlap(self, asked: ClassifyOverlap) -> None:
         heard = await self._words(list(asked.frames))
+        if heard and asked.whole and is_stray_word(heard) and not (asked.over_greeting or asked.after_question):
+            heard = await self._agreement_in(list(asked.frames)) or heard
         wants_floor, waits = wants_the_floor(text := heard or "", asked.whole), False
         if asked.over_greeting and wants_floor and picks_up(text, asked.whole):
             wants_floor, waits = False, asked.whole and not only_hails(text)
         elif asked.after_question and asked.whole:
             waits = bool(yes_or_no(text))
         self._call.instruct(OverlapVerdict(asked.number, heard, wants_floor, waits))
+
+    async def _agreement_in(self, frames: list[UserFrame]) -> str:
+        """Through a codec, Whisper hears a lone "yeah" as "dad", unless it is told what people say over an agent."""
+        assert self._listener
+        with contextlib.suppress(DuplexError):
+            if not wants_the_floor(text := await self._listener.listen_again(frames, SAID_OVER_THE_AGENT)):
+                return text
+        return ""
 
     async def _classify_faint(self, frames: list[UserFrame]) -> None:
         self._call.instruct(FaintVerdict(addresses_someone(await self._words(frames) or "")))

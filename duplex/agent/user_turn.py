@@ -37,8 +37,8 @@ def expected_terms(vocabulary: tuple[str, ...], tools: Sequence[Tool]) -> tuple[
 class Listener:
     """One call's transcriber. The turn detector, the early answer and the transcript share the words that it finds."""
 
-    def __init__(self, hear: Callable[[Pcm, str | None], Awaitable[Transcription]]) -> None:
-        """`hear` takes speech, and the language that was heard before it."""
+    def __init__(self, hear: Callable[[Pcm, str | None, tuple[str, ...]], Awaitable[Transcription]]) -> None:
+        """`hear` takes speech, the language that was heard before it, and terms to expect in place of the call's."""
         self.language: str | None = None  # the latest that was heard
         self._hear = hear
         self._lock = asyncio.Lock()
@@ -47,14 +47,22 @@ class Listener:
     async def words(self, frames: Sequence[UserFrame]) -> str:
         if sum(frame.speech_ms for frame in frames) < MIN_SPEECH_MS:
             return ""
-        spoken = [i for i, frame in enumerate(frames) if frame.speech_ms]
-        speech = [frames[i].pcm for i in spoken]
+        speech = [frame.pcm for frame in frames if frame.speech_ms]
         async with self._lock:
             if list(map(id, speech)) != list(map(id, self._known[0])):
-                pcm = np.concatenate([frame.pcm for frame in frames[: spoken[-1] + 1 + TAIL_FRAMES]])
-                heard = await self._hear(pcm, self.language)
+                heard = await self._hear(_without_last_pause(frames), self.language, ())
                 self._known, self.language = (speech, heard.text), heard.language or self.language
             return self._known[1]
+
+    async def listen_again(self, frames: Sequence[UserFrame], expected: tuple[str, ...]) -> str:
+        """A second opinion, which is not kept."""
+        async with self._lock:
+            return (await self._hear(_without_last_pause(frames), self.language, expected)).text
+
+
+def _without_last_pause(frames: Sequence[UserFrame]) -> Pcm:
+    last = max(at for at, frame in enumerate(frames) if frame.speech_ms)
+    return np.concatenate([frame.pcm for frame in frames[: last + 1 + TAIL_FRAMES]])
 
 
 class UserTurn:

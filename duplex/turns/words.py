@@ -114,6 +114,12 @@ def wants_the_floor(text: str, whole: bool = True) -> bool:
     return len(rest[begun.end() if begun else 0 :].split()) > 1 or rest.startswith(("no ", "wait ", "stop "))
 
 
+def is_stray_word(text: str) -> bool:
+    """One word that neither agrees nor objects. With nothing around it to go by, it may have been misheard."""
+    words = _plain(text[:MAX_CHARS])
+    return len(words.split()) == 1 and wants_the_floor(words) and not _OBJECTS.search(words)
+
+
 def only_hails(text: str) -> bool:
     """Whether it is no more than "Hello?" or agreement, which a greeting answers."""
     return not wants_the_floor(re.sub(rf"\b({_HAIL})\b", "", _plain(text[:MAX_CHARS])))

@@ -85,7 +85,7 @@ def test_the_wait_grows_with_the_doubt_and_is_bounded():
     [("How can I help?", [silence_needed_ms(evidence(0.9, Ending.PLAIN, "", []))]), ("What is your number?", [])],
 )
 async def test_the_sound_has_its_own_verdict_while_the_words_are_slow_unless_digits_are_expected(agent_said, early):
-    async def hear(pcm, language):
+    async def hear(pcm, language, expected):
         await sounded.wait()
         return Transcription("It's 555", "en")
 
@@ -126,6 +126,21 @@ async def test_a_backchannel_has_its_words_and_is_no_turn():
         ("agent_ended", None),
     ]
     assert not user_said(events)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "kind"),
+    [("Dad.", "Yeah.", "backchannel"), ("Friday.", "Friday.", "interrupted"), ("Now.", "Yeah.", "interrupted")],
+)
+async def test_a_stray_word_over_the_agent_is_heard_again_but_an_objection_is_not(first, second, kind):
+    async def hear(pcm, hints):
+        return Transcription(second if "Yeah" in hints.vocabulary else first, "en")
+
+    async with engine_with([first]) as engine:
+        engine.backends.transcriber.hear = hear
+        pcm = joined(silence(0.3), speech("Tell me a story"), silence(2.5), speech("Yeah"), silence(2))
+        events = await converse(engine.session(realtime=False, transcribe=True), pcm)
+    assert {"backchannel", "interrupted"} & set(kinds(events)) == {kind}
 
 
 async def test_a_call_with_only_a_turn_detector_takes_typed_turns_and_no_transcribers_place():
